@@ -1,0 +1,27 @@
+#pragma once
+
+/// Marks a function that runs on both back ends. Every policy member that a step calls needs it.
+#if defined(__CUDACC__)
+#define KEEL_HD __host__ __device__
+#else
+#define KEEL_HD
+#endif
+
+/// Forces inlining, which is what lets a generic formula take on its caller's instruction set.
+#define KEEL_INLINE __attribute__((always_inline)) inline
+
+#if defined(__CUDA_ARCH__)
+#define KEEL_DETAIL_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define KEEL_DETAIL_UNROLL
+#else
+#define KEEL_DETAIL_UNROLL _Pragma("GCC unroll 8")
+#endif
+
+// Lets a host-and-device template take host-only arguments. It also hides a policy that lacks
+// KEEL_HD, so cuda/policy_check.cuh calls every policy from device-only code.
+#if defined(__NVCC__)
+#define KEEL_DETAIL_ANY_SPACE _Pragma("nv_exec_check_disable")
+#else
+#define KEEL_DETAIL_ANY_SPACE
+#endif

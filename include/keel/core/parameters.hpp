@@ -1,0 +1,201 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <keel/core/regions.hpp>
+#include <keel/core/shape.hpp>
+
+namespace keel {
+
+struct TensorOptions {
+  bool decay = true;       ///< Whether the rule's weight decay applies.
+  bool frozen = false;     ///< A frozen tensor is never read or written, and holds no state.
+  std::string group = {};  ///< The `Group` whose settings it uses; empty for the optimizer's own.
+  /// The layer that an `Engine` lends a declared tensor with. The empty name is the root unit,
+  /// which is open for a whole pass: the place for a tensor that several layers use.
+  std::string unit = {};
+  /// For an `Optimizer` with a communicator: several ranks hold this tensor, and only rank
+  /// `counted_on` adds it to the norm.
+  bool replicated = false;
+  int counted_on = 0;
+
+  friend bool operator==(TensorOptions const&, TensorOptions const&) = default;
+};
+
+/// A declared tensor, by which a pass finds it without a search.
+template <Element T>
+struct Param {
+  std::size_t index = SIZE_MAX;
+};
+
+namespace detail {
+
+struct Tensor {
+  std::string name;
+  Shape shape;
+  TensorOptions options;
+  void* weights = nullptr;
+  void* grads = nullptr;
+  DType weight_type = DType::f32;
+  DType grad_type = DType::f32;
+  bool declared = false;  ///< An engine holds it, so it has no addresses here.
+  std::int64_t count = 0;
+  std::int64_t origin = 0;  ///< Elements in the tensors before it.
+
+  [[nodiscard]] Region weight_region() const {
+    return {concat("the weight array of '", name, "'"), weights, declared ? 0 : count, weight_type};
+  }
+  [[nodiscard]] Region grad_region() const {
+    return {concat("the gradient of '", name, "'"), grads, grads != nullptr ? count : 0, grad_type};
+  }
+};
+
+/// Distinct tensors in the order of their registration, and every name that they go by.
+class TensorList {
+ public:
+  /// Leaves the list as it was if the tensor is refused.
+  void add(Tensor tensor) {
+    if (tensor.name.empty()) refuse("tensor ", tensors_.size(), " has an empty name");
+    if (names_.contains(tensor.name)) refuse("the name '", tensor.name, "' is added twice");
+    tensor.count = checked_count(tensor.name, tensor.shape);
+    tensor.origin = elements_;
+    Region weights = tensor.weight_region();
+    Region grads = tensor.grad_region();
+    weights.check();
+    grads.check();
+    if (tie(tensor)) return;
+    if (tensor.count > max_elements - elements_) {
+      refuse("'", tensor.name, "' takes the model past 2^43 elements");
+    }
+    RegionSet::check_apart(grads, weights);
+    regions_.check_clear(grads);
+    regions_.insert(std::move(weights));
+    regions_.insert(std::move(grads));
+    if (tensor.count > 0 && !tensor.declared) by_weights_.emplace(tensor.weights, tensors_.size());
+    names_.emplace(tensor.name, tensors_.size());
+    elements_ += tensor.count;
+    tensors_.push_back(std::move(tensor));
+  }
+
+  [[nodiscard]] std::vector<Tensor> const& all() const { return tensors_; }
+  [[nodiscard]] std::int64_t elements() const { return elements_; }
+
+  [[nodiscard]] std::size_t index_of(std::string_view name) const {
+    auto const found = names_.find(name);
+    if (found == names_.end()) refuse("there is no tensor named '", name, "'");
+    return found->second;
+  }
+
+  /// The tensor that holds an element, given its position among all elements.
+  [[nodiscard]] Tensor const& at_position(std::int64_t position) const {
+    return *std::ranges::partition_point(
+        tensors_, [&](Tensor const& tensor) { return tensor.origin + tensor.count <= position; });
+  }
+
+  /// Refuses a list that differs from this one in more than its addresses and gradient types.
+  void check_same_model(TensorList const& other) const {
+    if (other.tensors_.size() != tensors_.size()) {
+      refuse("the new list has ", other.tensors_.size(), " distinct tensors, not ",
+             tensors_.size());
+    }
+    for (std::size_t i = 0; i < tensors_.size(); ++i) {
+      Tensor const& was = tensors_[i];
+      Tensor const& is = other.tensors_[i];
+      if (is.name != was.name)
+        refuse("tensor ", i, " is now '", is.name, "', not '", was.name, "'");
+      if (is.shape != was.shape || is.weight_type != was.weight_type) {
+        refuse("'", is.name, "' is now ", name_of(is.weight_type), " ", to_string(is.shape),
+               ", not ", name_of(was.weight_type), " ", to_string(was.shape));
+      }
+      if (is.options != was.options) refuse("the options of '", is.name, "' have changed");
+    }
+  }
+
+ private:
+  /// Makes the name an alias if the same weights are already here.
+  bool tie(Tensor const& tensor) {
+    auto const found = by_weights_.find(tensor.weights);
+    if (found == by_weights_.end()) return false;
+    Tensor const& first = tensors_[found->second];
+    if (first.count != tensor.count || first.weight_type != tensor.weight_type) return false;
+    if (first.grads != tensor.grads || first.grad_type != tensor.grad_type) {
+      refuse("'", tensor.name, "' shares its weights with '", first.name,
+             "' but not its gradient (", tensor.grads, " and ", first.grads,
+             "); add both uses into one gradient buffer");
+    }
+    if (first.options != tensor.options) {
+      refuse("'", tensor.name, "' is tied to '", first.name, "' but has different options");
+    }
+    names_.emplace(tensor.name, found->second);
+    return true;
+  }
+
+  std::vector<Tensor> tensors_;
+  std::map<std::string, std::size_t, std::less<>> names_;
+  std::map<void const*, std::size_t> by_weights_;
+  RegionSet regions_;
+  std::int64_t elements_ = 0;
+};
+
+/// The base of `Parameters`, through which the library reaches the list.
+class ParameterList {
+ public:
+  /// The number of distinct tensors: tied names count once.
+  [[nodiscard]] std::size_t size() const { return list_.all().size(); }
+
+  /// The number of elements in those tensors.
+  [[nodiscard]] std::int64_t elements() const { return list_.elements(); }
+
+  friend TensorList const& tensors_of(ParameterList const& params) { return params.list_; }
+
+ protected:
+  TensorList list_;
+};
+
+}  // namespace detail
+
+/// An element type that a `Parameters<T>` takes: `T`'s format, or `float`.
+template <class U, class T>
+concept ElementOf = Element<U> && (dtype_of<U> == dtype_of<T> || dtype_of<U> == DType::f32);
+
+/// The named tensors of a model whose low-precision type is `T`.
+///
+/// Memory is borrowed and names are copied. An optimizer copies the list, which need not outlive
+/// it.
+template <Element T>
+class Parameters : public detail::ParameterList {
+ public:
+  /// Adds a tensor. Weights and gradients may each be `T` or `float`. The same weights and gradient
+  /// under a second name are tied: counted and updated once.
+  ///
+  /// @throws std::invalid_argument for a repeated name, a bad size or pointer, or any other
+  /// overlap.
+  template <ElementOf<T> W, ElementOf<T> G>
+  void add(std::string_view name, W* weights, G* grads, Shape shape, TensorOptions options = {}) {
+    list_.add({std::string(name), std::move(shape), std::move(options), weights, grads, dtype_of<W>,
+               dtype_of<G>});
+  }
+
+  /// Adds a tensor that has no gradient: a frozen one, or one that `rebind` will give a gradient.
+  template <ElementOf<T> W>
+  void add(std::string_view name, W* weights, std::nullptr_t, Shape shape,
+           TensorOptions options = {}) {
+    add(name, weights, static_cast<W*>(nullptr), std::move(shape), std::move(options));
+  }
+
+  /// Adds a tensor that an `Engine` will hold, with weights and gradients of type `U`.
+  template <ElementOf<T> U = T>
+  Param<U> declare(std::string_view name, Shape shape, TensorOptions options = {}) {
+    list_.add({std::string(name), std::move(shape), std::move(options), nullptr, nullptr,
+               dtype_of<U>, dtype_of<U>, true});
+    return {size() - 1};
+  }
+};
+
+}  // namespace keel

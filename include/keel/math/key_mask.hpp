@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+
+#include <keel/math/rows.hpp>
+
+namespace keel::detail {
+
+/// The keys that one query may see: those in [begin, end) whose flag, if there are any, is set.
+struct KeptKeys {
+  int begin;
+  int end;
+  std::uint8_t const* flags;
+  bool valid;  ///< False, with nothing kept, if a padding count is negative.
+};
+
+/// A `Mask` that has been checked against a shape.
+struct KeyMask {
+  std::int64_t heads = 1;
+  std::int64_t queries = 1;
+  int keys = 0;
+  bool causal = false;
+  std::int32_t const* left = nullptr;
+  std::int32_t const* right = nullptr;
+  std::uint8_t const* flags = nullptr;
+  std::int64_t batch_stride = 0;  ///< Of `flags`. A stride is 0 where they are broadcast.
+  std::int64_t head_stride = 0;
+  std::int64_t query_stride = 0;
+
+  [[nodiscard]] KEEL_HD KEEL_INLINE KeptKeys of_row(std::int64_t row) const {
+    std::int64_t const matrix = row / queries;
+    std::int64_t const query = row - matrix * queries;
+    std::int64_t const sample = matrix / heads;
+    int const leading = left != nullptr ? left[sample] : 0;
+    int const trailing = right != nullptr ? right[sample] : 0;
+    if (leading < 0 || trailing < 0) return {0, 0, nullptr, false};
+    int const future = causal ? static_cast<int>(queries - 1 - query) : 0;
+    int const end = greatest(keys - greatest(trailing, future), 0);
+    std::int64_t const offset =
+        sample * batch_stride + (matrix - sample * heads) * head_stride + query * query_stride;
+    return {least(leading, end), end, flags != nullptr ? flags + offset : nullptr, true};
+  }
+};
+
+/// Numbers the kept keys of each sample, and stores the numbers of the last `queries` keys.
+struct PositionIds {
+  static constexpr Teams teams = Teams::blocks;
+
+  std::int32_t* positions;
+  KeyMask mask;  ///< With one row a sample.
+  int queries;
+
+  KEEL_DETAIL_ANY_SPACE
+  template <RowTeam Team>
+  KEEL_HD KEEL_INLINE void operator()(Team const& team, std::int64_t sample) const {
+    KeptKeys const kept = mask.of_row(sample);
+    int const first = mask.keys - queries;
+    std::int32_t* const row = positions + sample * queries;
+    auto const is_kept = [&](int key) {
+      return key >= kept.begin && key < kept.end && (kept.flags == nullptr || kept.flags[key] != 0);
+    };
+    team.over(0, mask.keys).number(is_kept, [&](int key, int rank) {
+      if (key >= first) row[key - first] = greatest(rank, 0);
+    });
+  }
+};
+
+}  // namespace keel::detail

@@ -1,0 +1,182 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+
+#include <keel/core/element.hpp>
+#include <keel/math/scalar.hpp>
+
+namespace keel {
+namespace detail {
+
+/// The floats of one register. An array has one calling convention whatever the instruction set,
+/// which a vector type has not.
+template <int Width>
+struct Floats {
+  float lane[Width];
+};
+
+/// The primitive operations of an instruction set, on `width` floats at a time.
+template <class A>
+concept Arithmetic = requires(Floats<A::width> x) {
+  { A::splat(1.0F) } -> std::same_as<Floats<A::width>>;
+  A::add(x, x), A::sub(x, x), A::mul(x, x), A::div(x, x), A::fma(x, x, x), A::sqrt(x);
+  A::if_less(x, x, x, x);
+  A::to_exponent(x);  // Shifts the lowest bits into the exponent.
+  A::peak(x, x);      // The larger of a magnitude and |x|, by their bits: NaN is the largest.
+  { A::any_above(x, std::uint32_t{}) } -> std::same_as<bool>;  // Whether any |x| is, by its bits.
+};
+
+/// `Arithmetic` as plain loops: the CPU's portable path, and one CUDA thread's share of a tile.
+template <int Width>
+struct Portable {
+  static constexpr int width = Width;
+  using V = Floats<Width>;
+
+  template <std::invocable<int> F>
+  KEEL_HD KEEL_INLINE static V generate(F f) {
+    V result;
+    KEEL_DETAIL_UNROLL
+    for (int i = 0; i < Width; ++i) result.lane[i] = f(i);
+    return result;
+  }
+
+  KEEL_HD static V splat(float x) {
+    return generate([&](int) { return x; });
+  }
+  KEEL_HD static V add(V a, V b) {
+    return generate([&](int i) { return math::add(a.lane[i], b.lane[i]); });
+  }
+  KEEL_HD static V sub(V a, V b) {
+    return generate([&](int i) { return math::sub(a.lane[i], b.lane[i]); });
+  }
+  KEEL_HD static V mul(V a, V b) {
+    return generate([&](int i) { return math::mul(a.lane[i], b.lane[i]); });
+  }
+  KEEL_HD static V div(V a, V b) {
+    return generate([&](int i) { return math::div(a.lane[i], b.lane[i]); });
+  }
+  KEEL_HD static V fma(V a, V b, V c) {
+    return generate([&](int i) { return math::fma(a.lane[i], b.lane[i], c.lane[i]); });
+  }
+  KEEL_HD static V sqrt(V a) {
+    return generate([&](int i) { return math::sqrt(a.lane[i]); });
+  }
+  KEEL_HD static V to_exponent(V a) {
+    return generate(
+        [&](int i) { return bit_cast<float>(bit_cast<std::uint32_t>(a.lane[i]) << 23); });
+  }
+  KEEL_HD static V if_less(V a, V b, V then, V otherwise) {
+    return generate([&](int i) {
+      return math::if_less(a.lane[i], b.lane[i], then.lane[i], otherwise.lane[i]);
+    });
+  }
+  KEEL_HD static V peak(V magnitude, V x) {
+    return generate([&](int i) {
+      auto const before = bit_cast<std::uint32_t>(magnitude.lane[i]);
+      return bit_cast<float>(greatest(before, magnitude_bits(x.lane[i])));
+    });
+  }
+  KEEL_HD static bool any_above(V values, std::uint32_t limit) {
+    std::uint32_t top = 0;
+    KEEL_DETAIL_UNROLL
+    for (float const x : values.lane) top = greatest(top, magnitude_bits(x));
+    return top > limit;
+  }
+};
+
+/// The value type of every formula: some floats, with operators that round once each.
+template <Arithmetic A>
+struct Lanes {
+  using arithmetic = A;
+
+  Floats<A::width> floats;
+
+  Lanes() = default;
+  KEEL_HD KEEL_INLINE explicit Lanes(Floats<A::width> x) : floats(x) {}
+  KEEL_DETAIL_ANY_SPACE
+  KEEL_HD KEEL_INLINE Lanes(float x) : floats(A::splat(x)) {}
+
+  KEEL_DETAIL_ANY_SPACE
+  KEEL_HD KEEL_INLINE Lanes& operator+=(Lanes x) { return *this = Lanes(A::add(floats, x.floats)); }
+  KEEL_DETAIL_ANY_SPACE
+  KEEL_HD KEEL_INLINE Lanes& operator-=(Lanes x) { return *this = Lanes(A::sub(floats, x.floats)); }
+  KEEL_DETAIL_ANY_SPACE
+  KEEL_HD KEEL_INLINE Lanes& operator*=(Lanes x) { return *this = Lanes(A::mul(floats, x.floats)); }
+  KEEL_DETAIL_ANY_SPACE
+  KEEL_HD KEEL_INLINE Lanes& operator/=(Lanes x) { return *this = Lanes(A::div(floats, x.floats)); }
+
+  friend KEEL_HD KEEL_INLINE Lanes operator+(Lanes a, Lanes b) { return a += b; }
+  friend KEEL_HD KEEL_INLINE Lanes operator-(Lanes a, Lanes b) { return a -= b; }
+  friend KEEL_HD KEEL_INLINE Lanes operator*(Lanes a, Lanes b) { return a *= b; }
+  friend KEEL_HD KEEL_INLINE Lanes operator/(Lanes a, Lanes b) { return a /= b; }
+  friend KEEL_HD KEEL_INLINE Lanes operator-(Lanes a) { return a *= -1.0F; }
+};
+
+/// Loads and stores of one element at a time.
+struct Scalar : Portable<1> {
+  template <Element T>
+  KEEL_HD KEEL_INLINE static V load(T const* from) {
+    return {{bit_cast<float>(load_bits(from))}};
+  }
+  template <Element T>
+  KEEL_HD KEEL_INLINE static void store(T* to, V x) {
+    store_element(to, x.lane[0]);
+  }
+  KEEL_HD KEEL_INLINE static V pair_sums(V a, V b) { return add(a, b); }
+};
+
+}  // namespace detail
+
+namespace math {
+
+/// What an update rule computes with: one float, a SIMD register or a CUDA thread's values. It has
+/// `+ - * /`, converts from `float`, and works with the functions below.
+template <class V>
+concept Value = std::same_as<V, detail::Lanes<typename V::arithmetic>>;
+
+/// a * b + c, rounded once. `a` and `b` may be floats.
+KEEL_DETAIL_ANY_SPACE
+template <Value V>
+KEEL_HD KEEL_INLINE V fma(std::type_identity_t<V> a, std::type_identity_t<V> b, V c) {
+  return V(V::arithmetic::fma(a.floats, b.floats, c.floats));
+}
+
+KEEL_DETAIL_ANY_SPACE
+template <Value V>
+KEEL_HD KEEL_INLINE V sqrt(V x) {
+  return V(V::arithmetic::sqrt(x.floats));
+}
+
+/// a < b ? then : otherwise, lane by lane. All but `a` may be floats.
+KEEL_DETAIL_ANY_SPACE
+template <Value V>
+KEEL_HD KEEL_INLINE V if_less(V a, std::type_identity_t<V> b, std::type_identity_t<V> then,
+                              std::type_identity_t<V> otherwise) {
+  return V(V::arithmetic::if_less(a.floats, b.floats, then.floats, otherwise.floats));
+}
+
+KEEL_DETAIL_ANY_SPACE
+template <Value V>
+KEEL_HD KEEL_INLINE V abs(V x) {
+  return V(V::arithmetic::peak(V(0.0F).floats, x.floats));
+}
+
+template <Value V>
+KEEL_HD KEEL_INLINE V min(V a, std::type_identity_t<V> b) {
+  return if_less(b, a, b, a);
+}
+
+template <Value V>
+KEEL_HD KEEL_INLINE V max(V a, std::type_identity_t<V> b) {
+  return if_less(a, b, b, a);
+}
+
+/// -1 or 1. Zero and NaN stay as they are.
+template <Value V>
+KEEL_HD KEEL_INLINE V sign(V x) {
+  return if_less(x, 0.0F, -1.0F, if_less(V(0.0F), x, 1.0F, x));
+}
+
+}  // namespace math
+}  // namespace keel

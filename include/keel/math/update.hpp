@@ -1,0 +1,234 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <type_traits>
+
+#include <keel/math/access.hpp>
+#include <keel/math/transfer.hpp>
+
+namespace keel {
+
+/// What a rule needs to prepare one tensor's coefficients.
+struct RuleStep {
+  double lr;          ///< The group's rate, schedule included.
+  std::int64_t step;  ///< Updates of this tensor, this one included.
+  bool decay;         ///< Whether weight decay applies to this tensor.
+};
+
+/// The arithmetic of one element.
+///
+/// `slots` state values, zero at first, are kept for each element. `prepare` runs once a tensor and
+/// step, and `apply` on every element. Optional members: `int slots_used() const`, if settings can
+/// make the last slots unnecessary (those then read as zero); `max_gradient`, the largest gradient
+/// that `apply` can take (2^63 by default, which can be squared); `validate()`.
+template <class R>
+concept UpdateRule =
+    std::is_trivially_copyable_v<R> && std::is_trivially_copyable_v<typename R::Coefficients> &&
+    (R::slots >= 0 && R::slots <= max_slots) &&
+    requires(R const rule, RuleStep step, typename R::Coefficients const coefficients,
+             detail::Lanes<detail::Scalar> value) {
+      { rule.lr } -> std::convertible_to<double>;
+      { rule.prepare(step) } -> std::same_as<typename R::Coefficients>;
+      R::apply(coefficients, value, value, &value);
+    };
+
+/// How master weights and a rule's slots are stored. `Master<W>` is the element type of the array
+/// kept beside weights of type `W`, or `void` for none.
+template <class S>
+concept StatePolicy =
+    std::is_empty_v<S> && Element<typename S::Slot> &&
+    requires(detail::Access<detail::Scalar> io, half* weights,
+             typename S::template Master<half>* master, typename S::Slot* slot) {
+      S::store_weight(io, weights, master, S::load_weight(io, weights, master), io.load(weights));
+      S::store_slot(io, slot, S::load_slot(io, slot));
+    };
+
+namespace detail {
+
+/// The number that turns a stored gradient into the one a rule sees. Unscaling and clipping
+/// together can fall below a float's normal range, so a `tiny` one has a further factor of 2^-100.
+struct Multiplier {
+  float value = 1;
+  bool tiny = false;
+
+  KEEL_HD static Multiplier of(double exact) {
+    bool const is_tiny = exact > 0 && exact < 0x1p-126;
+    return {static_cast<float>(is_tiny ? exact * 0x1p100 : exact), is_tiny};
+  }
+};
+
+/// What a step needs to know of a tensor.
+struct TensorSettings {
+  std::int32_t group = 0;
+  bool decay = true;
+  bool active = false;  ///< Not frozen, and has a gradient.
+};
+
+/// What `decide` tells the update.
+struct Decision {
+  Multiplier multiplier;
+  bool apply = false;
+};
+
+template <UpdateRule Rule, StatePolicy State, Element W, Element G>
+struct UpdateBody {
+  using Slot = typename State::Slot;
+  using Master = typename State::template Master<W>;
+  static constexpr int slot_count = Rule::slots > 0 ? Rule::slots : 1;
+  static constexpr std::uint32_t weight_limit = largest_bits(dtype_of<W>);
+
+  template <math::Value V>
+  struct Next {
+    V weight;
+    V slots[slot_count];
+
+    KEEL_DETAIL_ANY_SPACE
+    [[nodiscard]] KEEL_HD KEEL_INLINE bool exceeds(std::uint32_t limit) const {
+      // Zero times a slot is NaN if the slot is not finite, and otherwise leaves the weight as it
+      // is. The zero is a product so that fast-math cannot see through it.
+      V const zero = V(0.0F) * 0.0F;
+      V probe = weight;
+      KEEL_DETAIL_UNROLL
+      for (int i = 0; i < Rule::slots; ++i) probe = math::fma(zero, slots[i], probe);
+      return V::arithmetic::any_above(probe.floats, limit);
+    }
+  };
+
+  typename Rule::Coefficients coefficients;
+  Multiplier multiplier;
+  W* weights;
+  G* grads;
+  Master* master;
+  Slot* slots[slot_count];
+  std::int64_t origin;
+  bool zero_grads;
+
+  template <ElementAccess Io>
+  [[nodiscard]] KEEL_HD KEEL_INLINE Next<typename Io::Value> compute(Io io) const {
+    return apply_rule<false>(io);
+  }
+
+  template <math::Value V>
+  [[nodiscard]] KEEL_HD KEEL_INLINE bool accepts(Next<V> const& next) const {
+    bool const in_range = !next.exceeds(weight_limit);
+    return in_range && !multiplier.tiny;
+  }
+
+  template <ElementAccess Io>
+  KEEL_HD KEEL_INLINE void commit(Io io, Next<typename Io::Value> const& next) const {
+    store(io, next, next.weight);
+    if (zero_grads) io.store(grads, 0.0F);
+  }
+
+  KEEL_HD KEEL_INLINE void one(Access<Scalar> io, Tally& tally) const {
+    auto const next = apply_rule<true>(io);
+    if (zero_grads) io.store(grads, 0.0F);
+    if (next.exceeds(largest_bits(DType::f32))) {
+      tally.merge({0, 1, Fault::at(origin + io.index, false), 0});
+      return;
+    }
+    auto const limit = bit_cast<float>(std::uint32_t{weight_limit});
+    if (magnitude_bits(next.weight.floats.lane[0]) > weight_limit) ++tally.saturated;
+    store(io, next, math::max(math::min(next.weight, limit), -limit));
+  }
+
+ private:
+  [[nodiscard]] KEEL_HD KEEL_INLINE bool holds(int slot) const {
+    if constexpr (requires(Rule rule) { rule.slots_used(); }) {
+      return slots[slot] != nullptr;
+    } else {
+      return slot < Rule::slots;
+    }
+  }
+
+  // `flatten` has clang inline a user's `apply` too.
+  KEEL_DETAIL_ANY_SPACE
+  template <bool MayBeTiny, ElementAccess Io, math::Value V = typename Io::Value>
+  [[nodiscard, gnu::flatten]] KEEL_HD KEEL_INLINE Next<V> apply_rule(Io io) const {
+    Next<V> next;
+    next.weight = State::load_weight(io, weights, master);
+    KEEL_DETAIL_UNROLL
+    for (int i = 0; i < slot_count; ++i) {
+      next.slots[i] = holds(i) ? State::load_slot(io, slots[i]) : V(0.0F);
+    }
+    V grad = io.load(grads);  // Last, because on CUDA widening it waits for the load.
+    if (MayBeTiny && multiplier.tiny) grad *= 0x1p-100F;
+    Rule::apply(coefficients, next.weight, grad * multiplier.value, next.slots);
+    return next;
+  }
+
+  template <ElementAccess Io, math::Value V>
+  KEEL_HD KEEL_INLINE void store(Io io, Next<V> const& next, V in_range) const {
+    State::store_weight(io, weights, master, next.weight, in_range);
+    KEEL_DETAIL_UNROLL
+    for (int i = 0; i < slot_count; ++i) {
+      if (holds(i)) State::store_slot(io, slots[i], next.slots[i]);
+    }
+  }
+};
+
+/// Runs the update of a segment whose types are known.
+KEEL_DETAIL_ANY_SPACE
+template <UpdateRule Rule, StatePolicy State, Element W, Element G, BodyLoop Loop>
+KEEL_HD KEEL_INLINE void update_segment(Segment const& segment,
+                                        typename Rule::Coefficients const& coefficients,
+                                        Multiplier multiplier, bool zero_grads, Loop const& loop) {
+  using Elements = UpdateBody<Rule, State, W, G>;
+  Elements body{coefficients,
+                multiplier,
+                static_cast<W*>(segment.weights),
+                static_cast<G*>(segment.grads),
+                static_cast<typename Elements::Master*>(segment.master),
+                {},
+                segment.origin,
+                zero_grads};
+  KEEL_DETAIL_UNROLL
+  for (int i = 0; i < Elements::slot_count; ++i) {
+    body.slots[i] = static_cast<typename State::Slot*>(segment.slots[i]);
+  }
+  loop(body);
+}
+
+/// The update pass of a step, over segments whose weights are `T` or `float`, and gradients `Grad`
+/// or `float`. It reads its orders from the back end's memory, so that a captured graph follows
+/// each new decision.
+template <UpdateRule Rule, StatePolicy State, Element T, Element Grad>
+struct DecidedUpdate {
+  using row_type = Segment;
+  using rule_type = Rule;
+
+  Decision const* decision;
+  typename Rule::Coefficients const* coefficients;  ///< By tensor.
+  TensorSettings const* tensors;
+  bool zero_grads;
+
+  template <BodyLoop Loop>
+  KEEL_HD KEEL_INLINE void operator()(Segment const& segment, Loop const& loop) const {
+    if (!tensors[segment.tensor].active) return;
+    if (std::same_as<Grad, float> || segment.grad_type == DType::f32) {
+      run<float>(segment, loop);
+    } else {
+      run<Grad>(segment, loop);
+    }
+  }
+
+ private:
+  KEEL_DETAIL_ANY_SPACE
+  template <Element G, BodyLoop Loop>
+  KEEL_HD KEEL_INLINE void run(Segment const& segment, Loop const& loop) const {
+    Decision const orders = *decision;
+    if (!orders.apply) {
+      if (zero_grads) loop(Assign<G, Zeros>{static_cast<G*>(segment.grads), {}});
+    } else if (std::same_as<T, float> || segment.weight_type == DType::f32) {
+      update_segment<Rule, State, float, G>(segment, coefficients[segment.tensor],
+                                            orders.multiplier, zero_grads, loop);
+    } else {
+      update_segment<Rule, State, T, G>(segment, coefficients[segment.tensor], orders.multiplier,
+                                        zero_grads, loop);
+    }
+  }
+};
+
+}  // namespace detail
+}  // namespace keel
