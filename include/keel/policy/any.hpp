@@ -1,0 +1,117 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include <keel/policy/describe.hpp>
+#include <keel/policy/plan.hpp>
+
+// Models whose kind is chosen at run time, so that flags and files do not multiply optimizer types.
+namespace keel {
+
+/// Any of keel's scale policies. A fixed scale is a dynamic one with no room to move.
+struct AnyScale : DynamicScale {
+  AnyScale(DynamicScale const& policy) : DynamicScale(policy) {}
+  AnyScale(StaticScale const& policy)
+      : DynamicScale{.initial = policy.value, .floor = policy.value, .cap = policy.value} {
+    policy.validate();
+  }
+  AnyScale(NoScale /*policy*/ = {}) : AnyScale(StaticScale{}) {}
+
+  [[nodiscard]] std::string describe() const { return detail::describe(DynamicScale{*this}); }
+};
+
+/// Any of keel's schedules.
+class AnySchedule {
+ public:
+  AnySchedule(ConstantRate const& s = {}) : constant_(s) {}
+  AnySchedule(LinearDecay const& s) : kind_(Kind::linear), linear_(s) {}
+  AnySchedule(CosineDecay const& s) : kind_(Kind::cosine), cosine_(s) {}
+  AnySchedule(PolynomialDecay const& s) : kind_(Kind::polynomial), polynomial_(s) {}
+  AnySchedule(InverseSqrtDecay const& s) : kind_(Kind::inverse_sqrt), inverse_sqrt_(s) {}
+
+ private:
+  enum class Kind : std::uint8_t { constant, linear, cosine, polynomial, inverse_sqrt };
+
+  KEEL_DETAIL_ANY_SPACE
+  template <std::invocable<ConstantRate const&> F>
+  KEEL_HD auto visit(F f) const {
+    if (kind_ == Kind::linear) return f(linear_);
+    if (kind_ == Kind::cosine) return f(cosine_);
+    if (kind_ == Kind::polynomial) return f(polynomial_);
+    if (kind_ == Kind::inverse_sqrt) return f(inverse_sqrt_);
+    return f(constant_);
+  }
+
+  Kind kind_ = Kind::constant;
+  ConstantRate constant_;
+  LinearDecay linear_;
+  CosineDecay cosine_;
+  PolynomialDecay polynomial_;
+  InverseSqrtDecay inverse_sqrt_;
+
+ public:
+  void validate() const {
+    visit([](auto const& schedule) { schedule.validate(); });
+  }
+  [[nodiscard]] std::string describe() const {
+    return visit([](auto const& schedule) { return detail::describe(schedule); });
+  }
+  [[nodiscard]] KEEL_HD double rate_factor(std::int64_t update) const {
+    return visit([update](auto const& schedule) { return schedule.rate_factor(update); });
+  }
+};
+
+/// Any batch size policy, the user's own included.
+class AnyBatchSize {
+ public:
+  Dataset data;
+
+  template <class P>
+    requires(!std::same_as<P, AnyBatchSize> && BatchSizePolicy<P>)
+  AnyBatchSize(P const& policy) : data(policy.data), held_(std::make_shared<Held<P>>(policy)) {}
+
+  void validate() const { held_->validate(); }
+  [[nodiscard]] std::string describe() const { return held_->describe() + detail::describe(data); }
+  [[nodiscard]] std::int64_t window_size(std::int64_t position, std::int64_t available,
+                                         int world) const {
+    return held_->window_size(position, available, world);
+  }
+  [[nodiscard]] std::int64_t micro_size(std::int64_t position, std::int64_t available) const {
+    return held_->micro_size(position, available);
+  }
+
+ private:
+  struct Interface {
+    virtual ~Interface() = default;
+    virtual void validate() const = 0;
+    [[nodiscard]] virtual std::string describe() const = 0;
+    [[nodiscard]] virtual std::int64_t window_size(std::int64_t, std::int64_t, int) const = 0;
+    [[nodiscard]] virtual std::int64_t micro_size(std::int64_t, std::int64_t) const = 0;
+  };
+
+  template <BatchSizePolicy P>
+  struct Held final : Interface {
+    P policy;
+
+    explicit Held(P given) : policy(std::move(given)) {}
+    void validate() const override { detail::validate_plan(policy); }
+    [[nodiscard]] std::string describe() const override { return detail::describe(policy); }
+    [[nodiscard]] std::int64_t window_size(std::int64_t position, std::int64_t available,
+                                           int world) const override {
+      return policy.window_size(position, available, world);
+    }
+    [[nodiscard]] std::int64_t micro_size(std::int64_t position,
+                                          std::int64_t available) const override {
+      return policy.micro_size(position, available);
+    }
+  };
+
+  std::shared_ptr<Interface const> held_;
+};
+
+static_assert(ScalePolicy<AnyScale> && Schedule<AnySchedule> && BatchSizePolicy<AnyBatchSize>);
+
+}  // namespace keel

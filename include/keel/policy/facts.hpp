@@ -1,0 +1,38 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <type_traits>
+
+namespace keel {
+
+/// What policies are told about the step being decided. Later releases may add fields.
+struct StepFacts {
+  double loss = 0;  ///< Meaningful if `has_loss`.
+  bool has_loss = false;
+  double grad_norm = 0;  ///< Unscaled, before clipping.
+  double max_grad = 0;   ///< The largest finite magnitude, unscaled.
+  std::int64_t non_finite = 0;
+  double loss_scale = 1;     ///< The scale that these gradients carry.
+  std::int64_t updates = 0;  ///< Steps applied before this one.
+};
+
+namespace detail {
+
+struct NoState {};
+
+/// Settings plus a `State`, both of which can be copied to a device. `start()` runs on the host.
+template <class P>
+concept Stateful = std::is_trivially_copyable_v<P> &&
+                   std::is_trivially_copyable_v<typename P::State> && requires(P const policy) {
+                     { policy.start() } -> std::same_as<typename P::State>;
+                   };
+
+/// Calls a policy's `validate()`, which is optional.
+template <std::copyable P>
+void validate(P const& policy) {
+  if constexpr (requires { policy.validate(); }) policy.validate();
+}
+
+}  // namespace detail
+}  // namespace keel
