@@ -1,0 +1,111 @@
+#pragma once
+
+#if defined(__x86_64__) && !defined(__CUDA_ARCH__)
+
+#include <immintrin.h>
+
+#include <concepts>
+#include <cstdint>
+
+#include <keel/math/access.hpp>
+
+#define KEEL_AVX2 __attribute__((target("avx2,fma,f16c")))
+
+namespace keel::detail {
+
+struct Avx2 {
+  static constexpr int width = 8;
+  using V = Floats<width>;
+
+  /// Compiles all that `task` does for this instruction set.
+  template <std::invocable<Avx2> Task>
+  KEEL_AVX2 __attribute__((flatten)) static void run(Task const& task) {
+    task(Avx2{});
+  }
+
+  KEEL_AVX2 static V splat(float x) { return out(_mm256_set1_ps(x)); }
+  KEEL_AVX2 static V add(V a, V b) { return out(_mm256_add_ps(in(a), in(b))); }
+  KEEL_AVX2 static V sub(V a, V b) { return out(_mm256_sub_ps(in(a), in(b))); }
+  KEEL_AVX2 static V mul(V a, V b) { return out(sealed(_mm256_mul_ps(in(a), in(b)))); }
+  KEEL_AVX2 static V div(V a, V b) { return out(_mm256_div_ps(in(a), in(b))); }
+  KEEL_AVX2 static V fma(V a, V b, V c) { return out(_mm256_fmadd_ps(in(a), in(b), in(c))); }
+  KEEL_AVX2 static V sqrt(V a) { return out(_mm256_sqrt_ps(in(a))); }
+  KEEL_AVX2 static V to_exponent(V a) { return out(_mm256_slli_epi32(bits(a), 23)); }
+
+  KEEL_AVX2 static V if_less(V a, V b, V then, V otherwise) {
+    return out(_mm256_blendv_ps(in(otherwise), in(then), _mm256_cmp_ps(in(a), in(b), _CMP_LT_OQ)));
+  }
+
+  KEEL_AVX2 static V peak(V magnitude, V x) {
+    return out(_mm256_max_epu32(_mm256_castps_si256(in(magnitude)), magnitude_of(x)));
+  }
+
+  KEEL_AVX2 static bool any_above(V x, std::uint32_t limit) {
+    return _mm256_movemask_epi8(_mm256_cmpgt_epi32(magnitude_of(x), words(limit))) != 0;
+  }
+
+  /// The sums of neighbours: `a`'s, then `b`'s.
+  KEEL_AVX2 static V pair_sums(V a, V b) {
+    return out(_mm256_permute4x64_epi64(_mm256_castps_si256(_mm256_hadd_ps(in(a), in(b))), 0xd8));
+  }
+
+  KEEL_AVX2 static V load(float const* from) { return out(_mm256_loadu_ps(from)); }
+  KEEL_AVX2 static V load(half const* from) { return out(_mm256_cvtph_ps(load16(from))); }
+  KEEL_AVX2 static V load(bfloat16 const* from) {
+    return out(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load16(from)), 16));
+  }
+
+  KEEL_AVX2 static void store(float* to, V x) { _mm256_storeu_ps(to, in(x)); }
+  KEEL_AVX2 static void store(half* to, V x) {
+    store16(to, _mm256_cvtps_ph(in(x), _MM_FROUND_TO_NEAREST_INT));
+  }
+  KEEL_AVX2 static void store(bfloat16* to, V x) {
+    __m256i const nan = _mm256_cmpgt_epi32(magnitude_of(x), words(infinity_bits));
+    __m256i const quiet = _mm256_or_si256(bits(x), words(0x00400000));
+    store_upper_halves(to, _mm256_blendv_epi8(rounded(x), quiet, nan));
+  }
+  KEEL_AVX2 static void store_finite(bfloat16* to, V x) { store_upper_halves(to, rounded(x)); }
+
+ private:
+  KEEL_AVX2 static __m256 in(V const& x) { return _mm256_loadu_ps(x.lane); }
+  KEEL_AVX2 static V out(__m256 x) {
+    V result;
+    _mm256_storeu_ps(result.lane, x);
+    return result;
+  }
+  KEEL_AVX2 static V out(__m256i x) { return out(_mm256_castsi256_ps(x)); }
+
+  /// Stops the compiler from contracting a product, or from assuming that a value is finite.
+  KEEL_AVX2 static __m256 sealed(__m256 x) {
+    asm("" : "+x"(x));
+    return x;
+  }
+
+  KEEL_AVX2 static __m256i bits(V const& x) { return _mm256_castps_si256(sealed(in(x))); }
+  KEEL_AVX2 static __m256i words(std::uint32_t x) { return _mm256_set1_epi32(static_cast<int>(x)); }
+  KEEL_AVX2 static __m256i magnitude_of(V const& x) {
+    return _mm256_and_si256(bits(x), words(magnitude_mask));
+  }
+  KEEL_AVX2 static __m256i rounded(V const& x) {
+    __m256i const odd = _mm256_srli_epi32(_mm256_slli_epi32(bits(x), 15), 31);
+    // Sealed, or g++ 12 builds the constant afresh in every iteration.
+    __m256i const bias = _mm256_castps_si256(sealed(_mm256_castsi256_ps(words(0x7fff))));
+    return _mm256_add_epi32(_mm256_add_epi32(bits(x), bias), odd);
+  }
+  KEEL_AVX2 static void store_upper_halves(void* to, __m256i x) {
+    x = _mm256_srli_epi32(x, 16);
+    store16(to, _mm_packus_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1)));
+  }
+  KEEL_AVX2 static __m128i load16(void const* from) {
+    return _mm_loadu_si128(static_cast<__m128i const*>(from));
+  }
+  KEEL_AVX2 static void store16(void* to, __m128i x) {
+    _mm_storeu_si128(static_cast<__m128i*>(to), x);
+  }
+};
+
+}  // namespace keel::detail
+
+#undef KEEL_AVX2
+
+#endif

@@ -1,0 +1,117 @@
+#pragma once
+
+#if defined(__x86_64__) && !defined(__CUDA_ARCH__)
+
+#include <immintrin.h>
+
+#include <concepts>
+#include <cstdint>
+
+#include <keel/math/access.hpp>
+
+#define KEEL_AVX512 __attribute__((target("avx512f,avx2,fma,f16c")))
+
+namespace keel::detail {
+
+/// Uses AVX-512F alone. The `maskz` forms with every lane on are the plain instructions; g++ 12
+/// warns of uninitialised values inside the unmasked intrinsics.
+struct Avx512 {
+  static constexpr int width = 16;
+  using V = Floats<width>;
+
+  /// Compiles all that `task` does for this instruction set.
+  template <std::invocable<Avx512> Task>
+  KEEL_AVX512 __attribute__((flatten)) static void run(Task const& task) {
+    task(Avx512{});
+  }
+
+  KEEL_AVX512 static V splat(float x) { return out(_mm512_set1_ps(x)); }
+  KEEL_AVX512 static V add(V a, V b) { return out(_mm512_add_ps(in(a), in(b))); }
+  KEEL_AVX512 static V sub(V a, V b) { return out(_mm512_sub_ps(in(a), in(b))); }
+  KEEL_AVX512 static V mul(V a, V b) { return out(sealed(_mm512_mul_ps(in(a), in(b)))); }
+  KEEL_AVX512 static V div(V a, V b) { return out(_mm512_div_ps(in(a), in(b))); }
+  KEEL_AVX512 static V fma(V a, V b, V c) { return out(_mm512_fmadd_ps(in(a), in(b), in(c))); }
+  KEEL_AVX512 static V sqrt(V a) { return out(_mm512_maskz_sqrt_ps(all, in(a))); }
+  KEEL_AVX512 static V to_exponent(V a) { return out(_mm512_maskz_slli_epi32(all, bits(a), 23)); }
+
+  KEEL_AVX512 static V if_less(V a, V b, V then, V otherwise) {
+    __mmask16 const less = _mm512_cmp_ps_mask(in(a), in(b), _CMP_LT_OQ);
+    return out(_mm512_mask_blend_ps(less, in(otherwise), in(then)));
+  }
+
+  KEEL_AVX512 static V peak(V magnitude, V x) {
+    return out(_mm512_maskz_max_epu32(all, _mm512_castps_si512(in(magnitude)), magnitude_of(x)));
+  }
+
+  KEEL_AVX512 static bool any_above(V x, std::uint32_t limit) {
+    return _mm512_cmpgt_epi32_mask(magnitude_of(x), words(limit)) != 0;
+  }
+
+  /// The sums of neighbours: `a`'s, then `b`'s.
+  KEEL_AVX512 static V pair_sums(V a, V b) {
+    __m512i const even =
+        _mm512_set_epi32(30, 28, 26, 24, 22, 20, 18, 16, 14, 12, 10, 8, 6, 4, 2, 0);
+    __m512i const odd = _mm512_add_epi32(even, words(1));
+    return out(_mm512_add_ps(_mm512_permutex2var_ps(in(a), even, in(b)),
+                             _mm512_permutex2var_ps(in(a), odd, in(b))));
+  }
+
+  KEEL_AVX512 static V load(float const* from) { return out(_mm512_loadu_ps(from)); }
+  KEEL_AVX512 static V load(half const* from) {
+    return out(_mm512_maskz_cvtph_ps(all, load16(from)));
+  }
+  KEEL_AVX512 static V load(bfloat16 const* from) {
+    return out(_mm512_maskz_slli_epi32(all, _mm512_maskz_cvtepu16_epi32(all, load16(from)), 16));
+  }
+
+  KEEL_AVX512 static void store(float* to, V x) { _mm512_storeu_ps(to, in(x)); }
+  KEEL_AVX512 static void store(half* to, V x) {
+    store16(to, _mm512_maskz_cvtps_ph(all, in(x), _MM_FROUND_TO_NEAREST_INT));
+  }
+  KEEL_AVX512 static void store(bfloat16* to, V x) {
+    // Not the BF16 extension's conversion, which flushes subnormals.
+    __m512i const odd = _mm512_and_si512(upper_halves(bits(x)), words(1));
+    __m512i const rounded = _mm512_add_epi32(_mm512_add_epi32(bits(x), words(0x7fff)), odd);
+    __mmask16 const nan = _mm512_cmpgt_epi32_mask(magnitude_of(x), words(infinity_bits));
+    __m512i const result = _mm512_mask_or_epi32(rounded, nan, bits(x), words(0x00400000));
+    store16(to, _mm512_maskz_cvtepi32_epi16(all, upper_halves(result)));
+  }
+
+ private:
+  static constexpr __mmask16 all = 0xffff;
+
+  KEEL_AVX512 static __m512 in(V const& x) { return _mm512_loadu_ps(x.lane); }
+  KEEL_AVX512 static V out(__m512 x) {
+    V result;
+    _mm512_storeu_ps(result.lane, x);
+    return result;
+  }
+  KEEL_AVX512 static V out(__m512i x) { return out(_mm512_castsi512_ps(x)); }
+
+  /// Stops the compiler from contracting a product, or from assuming that a value is finite.
+  KEEL_AVX512 static __m512 sealed(__m512 x) {
+    asm("" : "+v"(x));
+    return x;
+  }
+
+  KEEL_AVX512 static __m512i bits(V const& x) { return _mm512_castps_si512(sealed(in(x))); }
+  KEEL_AVX512 static __m512i words(std::uint32_t x) {
+    return _mm512_set1_epi32(static_cast<int>(x));
+  }
+  KEEL_AVX512 static __m512i upper_halves(__m512i x) { return _mm512_maskz_srli_epi32(all, x, 16); }
+  KEEL_AVX512 static __m512i magnitude_of(V const& x) {
+    return _mm512_and_si512(bits(x), words(magnitude_mask));
+  }
+  KEEL_AVX512 static __m256i load16(void const* from) {
+    return _mm256_loadu_si256(static_cast<__m256i const*>(from));
+  }
+  KEEL_AVX512 static void store16(void* to, __m256i x) {
+    _mm256_storeu_si256(static_cast<__m256i*>(to), x);
+  }
+};
+
+}  // namespace keel::detail
+
+#undef KEEL_AVX512
+
+#endif

@@ -1,0 +1,125 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <memory_resource>
+
+#include <keel/core/backend.hpp>
+#include <keel/cpu/elementwise.hpp>
+#include <keel/cpu/stats.hpp>
+#include <keel/cpu/threads.hpp>
+
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
+namespace keel {
+
+/// The CPU back end. No result depends on `threads` or `isa`.
+struct Cpu {
+  int threads = 0;  ///< The most OpenMP threads to use, or 0 for OpenMP's own choice.
+  Isa isa = Isa::automatic;
+  std::pmr::memory_resource* memory = nullptr;  ///< Supplies optimizer state, if given. Borrowed.
+};
+
+namespace detail {
+
+template <>
+class Device<Cpu> {
+ public:
+  explicit Device(Cpu cpu) : cpu_{cpu.threads, select_isa(cpu.isa), cpu.memory} {
+    check_at_least("Cpu.threads", cpu.threads, 0);
+  }
+
+  [[nodiscard]] void* allocate(std::size_t bytes, Lifetime lifetime) const {
+    void* const data = resource(lifetime).allocate(bytes, allocation_alignment);
+    if (cpu_.memory == nullptr) prefer_huge_pages(data, bytes);
+    return data;
+  }
+
+  void deallocate(void* data, std::size_t bytes, Lifetime lifetime) const noexcept {
+    resource(lifetime).deallocate(data, bytes, allocation_alignment);
+  }
+
+  static void check(Region const& region) { region.check(); }
+
+  static void zero(void* data, std::size_t bytes) {
+    if (bytes > 0) std::memset(data, 0, bytes);
+  }
+  static void upload(void* to, void const* from, std::size_t bytes) {
+    if (bytes > 0) std::memcpy(to, from, bytes);
+  }
+  static void download(void* to, void const* from, std::size_t bytes) { upload(to, from, bytes); }
+
+  static void copy(void* to, void const* from, std::size_t bytes) { upload(to, from, bytes); }
+  static void synchronize() {}
+
+  template <std::copyable T>
+  static void store(T* to, T const& value) {
+    *to = value;
+  }
+
+  template <Element T>
+  void stats(Table<Segment> const& table, ChunkStats* chunks, GradRecord* record) const {
+    share_table(cpu_.threads, table, record,
+                [&](Segment const& segment, std::int64_t begin, std::int64_t end, GradRecord& sum) {
+                  if (segment.grad_type == DType::f32) {
+                    dispatch(cpu_.isa, StatsTask<float>{segment, begin, end, chunks, sum});
+                  } else {
+                    dispatch(cpu_.isa, StatsTask<T>{segment, begin, end, chunks, sum});
+                  }
+                });
+  }
+
+  template <RowOp Op>
+  void elementwise(Table<typename Op::row_type> const& table, Op const& op, Tally* tally) const {
+    share_table(cpu_.threads, table, tally,
+                [&](typename Op::row_type const& row, std::int64_t begin, std::int64_t end,
+                    Tally& sum) { op(row, CpuLoop{cpu_.isa, begin, end, sum}); });
+  }
+
+  /// Chunk by chunk, so that the statistics read only the first-level cache.
+  template <RowOp Op>
+  void write_and_measure(Table<Segment> const& table, Op const& op, GradRecord* record) const {
+    share_table(cpu_.threads, table, record,
+                [&](Segment const& segment, std::int64_t begin, std::int64_t end, GradRecord& sum) {
+                  Tally unused{};
+                  for (std::int64_t at = begin; at < end; at += chunk_size) {
+                    std::int64_t const stop = least(at + chunk_size, end);
+                    op(segment, CpuLoop{cpu_.isa, at, stop, unused});
+                    dispatch(cpu_.isa, StatsTask<float>{segment, at, stop, nullptr, sum});
+                  }
+                });
+  }
+
+  template <DecisionTask Task>
+  static void decide(Task const& task, std::int64_t count) {
+    task.once();
+    for (std::int64_t i = 0; i < count; ++i) task.each(i);
+  }
+
+ private:
+  [[nodiscard]] std::pmr::memory_resource& resource(Lifetime lifetime) const {
+    bool const users = cpu_.memory != nullptr && lifetime != Lifetime::scratch;
+    return users ? *cpu_.memory : *std::pmr::new_delete_resource();
+  }
+
+  /// Only advice: the memory works the same if the system declines.
+  static void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
+#if defined(MADV_HUGEPAGE)
+    constexpr std::size_t page = std::size_t{2} << 20;
+    if (bytes < 2 * page) return;
+    std::size_t const lead = page - reinterpret_cast<std::uintptr_t>(data) % page;
+    ::madvise(static_cast<std::byte*>(data) + lead, (bytes - lead) / page * page, MADV_HUGEPAGE);
+#endif
+  }
+
+  Cpu cpu_;
+};
+
+}  // namespace detail
+
+static_assert(Backend<Cpu>);
+
+}  // namespace keel

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include <keel/cpu/dispatch.hpp>
+#include <keel/cpu/prefetch.hpp>
+#include <keel/math/access.hpp>
+
+namespace keel::detail {
+
+/// Out of line, so that the rare path is compiled once and not once an instruction set.
+template <Body B>
+[[gnu::noinline]] void run_one_by_one(B const& body, std::int64_t begin, std::int64_t end,
+                                      Tally& tally) {
+  for (std::int64_t i = begin; i < end; ++i) body.one(Access<Scalar>{i}, tally);
+}
+
+template <Body B>
+struct ElementTask {
+  B const& body;
+  std::int64_t begin;
+  std::int64_t end;
+  Tally& tally;
+
+  void operator()(Scalar /*set*/) const { run_one_by_one(body, begin, end, tally); }
+
+  template <InstructionSet A>
+  KEEL_INLINE void operator()(A /*set*/) const {
+    B const local = body;  // No store can alias a copy, so it stays in registers.
+    constexpr std::int64_t pair = std::int64_t{2} * A::width;
+    std::int64_t const last = end;
+    for (std::int64_t i = begin; i < last;) {
+      while (i + pair <= last && run_pair<A>(local, i)) i += pair;
+      std::int64_t const next = least(i + A::width, last);
+      if (i + A::width > last || !run_single<A>(local, i)) run_one_by_one(body, i, next, tally);
+      i = next;
+    }
+  }
+
+ private:
+  /// Computes two registers before it commits either, and commits both or neither. Otherwise a
+  /// commit's instructions clog the processor's scheduler as they wait for a root and a quotient.
+  template <InstructionSet A>
+  KEEL_INLINE static bool run_pair(B const& local, std::int64_t i) {
+    // A pair of AVX2 or NEON registers is within a cache line's length, so one prefetch serves
+    // both.
+    using Second = std::conditional_t<(A::width > 8), Prefetching<A>, A>;
+    Access<Prefetching<A>> const first{i};
+    Access<Second> const second{i + A::width};
+    auto const a = local.compute(first);
+    auto const b = local.compute(second);
+    bool accepted = local.accepts(a);
+    accepted &= local.accepts(b);
+    if (!accepted) return false;
+    local.commit(first, a);
+    local.commit(second, b);
+    return true;
+  }
+
+  template <InstructionSet A>
+  KEEL_INLINE static bool run_single(B const& local, std::int64_t i) {
+    auto const pending = local.compute(Access<A>{i});
+    if (!local.accepts(pending)) return false;
+    local.commit(Access<A>{i}, pending);
+    return true;
+  }
+};
+
+/// Runs a body over elements [begin, end) of its row.
+struct CpuLoop {
+  using is_body_loop = void;
+
+  Isa isa;
+  std::int64_t begin;
+  std::int64_t end;
+  Tally& tally;
+
+  template <Body B>
+  void operator()(B const& body) const {
+    dispatch(isa, ElementTask<B>{body, begin, end, tally});
+  }
+};
+
+}  // namespace keel::detail

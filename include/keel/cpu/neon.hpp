@@ -1,0 +1,89 @@
+#pragma once
+
+#if defined(__aarch64__) && !defined(__CUDA_ARCH__)
+
+#include <arm_neon.h>
+
+#include <concepts>
+#include <cstdint>
+#include <cstring>
+
+#include <keel/math/access.hpp>
+
+namespace keel::detail {
+
+struct Neon {
+  static constexpr int width = 4;
+  using V = Floats<width>;
+
+  template <std::invocable<Neon> Task>
+  __attribute__((flatten)) static void run(Task const& task) {
+    task(Neon{});
+  }
+
+  static V splat(float x) { return out(vdupq_n_f32(x)); }
+  static V add(V a, V b) { return out(vaddq_f32(in(a), in(b))); }
+  static V sub(V a, V b) { return out(vsubq_f32(in(a), in(b))); }
+  static V mul(V a, V b) { return out(sealed(vmulq_f32(in(a), in(b)))); }
+  static V div(V a, V b) { return out(vdivq_f32(in(a), in(b))); }
+  static V fma(V a, V b, V c) { return out(vfmaq_f32(in(c), in(a), in(b))); }
+  static V sqrt(V a) { return out(vsqrtq_f32(in(a))); }
+  static V to_exponent(V a) { return out(vshlq_n_u32(bits(a), 23)); }
+
+  static V if_less(V a, V b, V then, V otherwise) {
+    return out(vbslq_f32(vcltq_f32(in(a), in(b)), in(then), in(otherwise)));
+  }
+
+  static V peak(V magnitude, V x) {
+    return out(vmaxq_u32(vreinterpretq_u32_f32(in(magnitude)), magnitude_of(x)));
+  }
+
+  static bool any_above(V x, std::uint32_t limit) { return vmaxvq_u32(magnitude_of(x)) > limit; }
+
+  /// The sums of neighbours: `a`'s, then `b`'s.
+  static V pair_sums(V a, V b) { return out(vpaddq_f32(in(a), in(b))); }
+
+  static V load(float const* from) { return out(vld1q_f32(from)); }
+  static V load(half const* from) { return out(vcvt_f32_f16(vreinterpret_f16_u16(load16(from)))); }
+  static V load(bfloat16 const* from) { return out(vshll_n_u16(load16(from), 16)); }
+
+  static void store(float* to, V x) { vst1q_f32(to, in(x)); }
+  static void store(half* to, V x) { store16(to, vreinterpret_u16_f16(vcvt_f16_f32(in(x)))); }
+  static void store(bfloat16* to, V x) {
+    uint32x4_t const odd = vandq_u32(vshrq_n_u32(bits(x), 16), vdupq_n_u32(1));
+    uint32x4_t const rounded = vaddq_u32(vaddq_u32(bits(x), vdupq_n_u32(0x7fff)), odd);
+    uint32x4_t const nan = vcgtq_u32(magnitude_of(x), vdupq_n_u32(infinity_bits));
+    uint32x4_t const quiet = vorrq_u32(bits(x), vdupq_n_u32(0x00400000));
+    store16(to, vshrn_n_u32(vbslq_u32(nan, quiet, rounded), 16));
+  }
+
+ private:
+  static float32x4_t in(V const& x) { return vld1q_f32(x.lane); }
+  static V out(float32x4_t x) {
+    V result;
+    vst1q_f32(result.lane, x);
+    return result;
+  }
+  static V out(uint32x4_t x) { return out(vreinterpretq_f32_u32(x)); }
+
+  /// Stops the compiler from contracting a product, or from assuming that a value is finite.
+  static float32x4_t sealed(float32x4_t x) {
+    asm("" : "+w"(x));
+    return x;
+  }
+
+  static uint32x4_t bits(V const& x) { return vreinterpretq_u32_f32(sealed(in(x))); }
+  static uint32x4_t magnitude_of(V const& x) {
+    return vandq_u32(bits(x), vdupq_n_u32(magnitude_mask));
+  }
+  static uint16x4_t load16(void const* from) {
+    uint16x4_t x;
+    std::memcpy(&x, from, sizeof x);
+    return x;
+  }
+  static void store16(void* to, uint16x4_t x) { std::memcpy(to, &x, sizeof x); }
+};
+
+}  // namespace keel::detail
+
+#endif

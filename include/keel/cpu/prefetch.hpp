@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include <keel/math/access.hpp>
+
+namespace keel::detail {
+
+/// The address may lie past the array, so it is formed as an integer.
+KEEL_INLINE void prefetch(void const* data, std::ptrdiff_t bytes_ahead) {
+  auto const address = reinterpret_cast<std::intptr_t>(data) + bytes_ahead;
+  __builtin_prefetch(reinterpret_cast<void const*>(address));  // NOLINT(performance-no-int-to-ptr)
+}
+
+/// An instruction set that asks for memory ahead of each load. A formula fills the processor's
+/// window within a few registers' worth, too few for it to run ahead by itself.
+template <InstructionSet A>
+struct Prefetching : A {
+  static constexpr std::ptrdiff_t elements_ahead = 256;
+
+  template <Element T>
+  KEEL_INLINE static Floats<A::width> load(T const* from) {
+    prefetch(from, elements_ahead * size_of(dtype_of<T>));
+    return A::load(from);
+  }
+
+  /// 16-bit weights are written without having been read.
+  template <Element T>
+    requires(sizeof(T) == 2)
+  KEEL_INLINE static void store_finite(T* to, Floats<A::width> x) {
+    prefetch(to, elements_ahead * 2);
+    Access<A>{0}.store_finite(to, Lanes<A>(x));
+  }
+};
+
+}  // namespace keel::detail

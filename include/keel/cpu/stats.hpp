@@ -1,0 +1,118 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include <keel/cpu/dispatch.hpp>
+#include <keel/cpu/prefetch.hpp>
+#include <keel/math/stats.hpp>
+
+namespace keel::detail {
+
+template <Element T>
+[[gnu::noinline]] ChunkStats careful_stats(T const* chunk, int count) {
+  ChunkStats columns[careful_columns];
+  for (int i = 0; i < count; ++i) add_carefully(columns[i % careful_columns], chunk, i);
+  for (std::ptrdiff_t left = careful_columns / 2; left > 0; left /= 2) {
+    for (std::ptrdiff_t i = 0; i < left; ++i) {
+      columns[i] = merge_columns(columns[2 * i], columns[2 * i + 1]);
+    }
+  }
+  return columns[0];
+}
+
+/// The column sums and the peak of one chunk, in the order that math/stats.hpp lays down.
+template <InstructionSet A, Element T>
+class Columns {
+ public:
+  KEEL_INLINE Columns() {
+    for (V& sum : sums_) sum = A::splat(0);
+  }
+
+  /// Several lines at a time, because the sums do not all fit in registers.
+  template <int Lines>
+  KEEL_INLINE void add_lines(T const* data) {
+    V peak = peak_;
+    for (std::ptrdiff_t column = 0; column < vectors; ++column) {
+      V sum = sums_[column];
+      KEEL_DETAIL_UNROLL
+      for (std::ptrdiff_t line = 0; line < Lines; ++line) {
+        V const x = A::load(data + line * line_elements<T> + column * A::width);
+        sum = A::fma(x, x, sum);
+        peak = A::peak(peak, x);
+      }
+      sums_[column] = sum;
+      // Memory further on, in order: the stride above hides from hardware prefetchers.
+      prefetch(data, prefetch_bytes + column * Lines * (line_bytes / vectors));
+    }
+    peak_ = peak;
+  }
+
+  KEEL_INLINE ChunkStats finish() {
+    for (std::ptrdiff_t left = vectors / 2; left > 0; left /= 2) {
+      for (std::ptrdiff_t i = 0; i < left; ++i)
+        sums_[i] = A::pair_sums(sums_[2 * i], sums_[2 * i + 1]);
+    }
+    V sum = sums_[0];
+    for (int left = A::width / 2; left > 0; left /= 2) sum = A::pair_sums(sum, sum);
+    std::uint32_t peak = 0;
+    V const peaks = peak_;
+    for (float const x : peaks.lane) peak = greatest(peak, magnitude_bits(x));
+    return {sum.lane[0], peak};
+  }
+
+ private:
+  using V = Floats<A::width>;
+  static constexpr int vectors = line_elements<T> / A::width;
+  static constexpr std::ptrdiff_t prefetch_bytes = 4096;
+
+  alignas(64) V sums_[vectors];
+  V peak_ = A::splat(0);
+};
+
+/// Statistics of the chunks in elements [begin, end) of a segment.
+template <Element T>
+struct StatsTask {
+  Segment const& segment;
+  std::int64_t begin;
+  std::int64_t end;
+  ChunkStats* chunks;
+  GradRecord& record;
+
+  template <InstructionSet A>
+  KEEL_INLINE void operator()(A /*set*/) const {
+    for (std::int64_t offset = begin; offset < end; offset += chunk_size) {
+      ChunkStats stats;
+      if (segment.grads != nullptr) {
+        stats = chunk_stats<A>(static_cast<T const*>(segment.grads) + offset,
+                               static_cast<int>(least(chunk_size, end - offset)));
+        record.add(stats, segment, offset);
+      }
+      if (chunks != nullptr) chunks[segment.first_chunk + offset / chunk_size] = stats;
+    }
+  }
+
+ private:
+  template <InstructionSet A>
+  KEEL_INLINE static ChunkStats chunk_stats(T const* chunk, int count) {
+    constexpr int line = line_elements<T>;
+    Columns<A, T> columns;
+    int done = 0;
+    for (; done + 4 * line <= count; done += 4 * line) columns.template add_lines<4>(chunk + done);
+    for (; done < count; done += line) {
+      T padded[line];
+      T const* data = chunk + done;
+      if (done + line > count) {
+        std::memset(padded, 0, sizeof padded);
+        std::memcpy(padded, data, static_cast<std::size_t>(count - done) * sizeof(T));
+        data = padded;
+      }
+      columns.template add_lines<1>(data);
+    }
+    ChunkStats const stats = columns.finish();
+    return fits_fp32(stats.peak) ? stats : careful_stats(chunk, count);
+  }
+};
+
+}  // namespace keel::detail

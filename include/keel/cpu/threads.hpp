@@ -1,0 +1,73 @@
+#pragma once
+
+#include <algorithm>
+#include <cfenv>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include <keel/core/table.hpp>
+
+#if defined(_OPENMP)
+#include <omp.h>
+#endif
+
+namespace keel::detail {
+
+/// Fewer elements than this take less time than waking a thread for them.
+inline constexpr std::int64_t elements_per_thread = 8 * chunk_size;
+
+/// Calls `work(row, begin, end)` for the chunks that start in a range of the table's elements.
+template <Row R, std::invocable<R const&, std::int64_t, std::int64_t> Work>
+void for_each_piece(Table<R> const& table, std::int64_t first, std::int64_t last, Work work) {
+  std::span<R const> const rows(table.rows != nullptr ? table.rows : &table.only,
+                                static_cast<std::size_t>(table.size));
+  auto row = std::ranges::partition_point(
+      rows, [&](R const& r) { return r.first_element + r.count <= first; });
+  for (; row != rows.end() && row->first_element < last; ++row) {
+    auto const boundary = [&](std::int64_t element) {
+      auto const inside = greatest<std::int64_t>(element - row->first_element, 0);
+      return least(ceil_div(inside, chunk_size) * chunk_size, row->count);
+    };
+    if (boundary(first) < boundary(last)) work(*row, boundary(first), boundary(last));
+  }
+}
+
+/// Shares a table among threads, each of which adds to a `Sum` of its own, and merges those into
+/// `total`, if there is one.
+template <Row R, class Sum, std::invocable<R const&, std::int64_t, std::int64_t, Sum&> Work>
+  requires requires(Sum sum) { sum.merge(sum); }
+void share_table([[maybe_unused]] int threads, Table<R> const& table, Sum* total, Work work) {
+  auto const run_share = [&](std::int64_t share, std::int64_t shares) {
+    Sum sum{};
+    for_each_piece(
+        table, table.elements * share / shares, table.elements * (share + 1) / shares,
+        [&](R const& row, std::int64_t begin, std::int64_t end) { work(row, begin, end, sum); });
+    return sum;
+  };
+#if defined(_OPENMP)
+  auto const team = static_cast<int>(least<std::int64_t>(
+      threads > 0 ? threads : omp_get_max_threads(), table.elements / elements_per_thread));
+  if (team > 1) {
+    // Workers round and flush as the caller does, or the thread count would show in the results.
+    std::fenv_t callers;
+    std::fegetenv(&callers);
+#pragma omp parallel num_threads(team)
+    {
+      std::fenv_t own;
+      std::fegetenv(&own);
+      std::fesetenv(&callers);
+      Sum const sum = run_share(omp_get_thread_num(), omp_get_num_threads());
+      std::fesetenv(&own);
+#pragma omp critical(keel_merge)
+      if (total != nullptr) total->merge(sum);
+    }
+    return;
+  }
+#endif
+  Sum const sum = run_share(0, 1);
+  if (total != nullptr) total->merge(sum);
+}
+
+}  // namespace keel::detail

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string_view>
+
+#include <keel/core/error.hpp>
+
+namespace keel {
+
+/// A CUDA call failed.
+class CudaError : public std::runtime_error {
+ public:
+  CudaError(cudaError_t code, std::string_view action)
+      : std::runtime_error(detail::concat("keel: ", action, " failed: ", cudaGetErrorName(code),
+                                          " (", cudaGetErrorString(code), ")")),
+        code_(code) {}
+
+  [[nodiscard]] cudaError_t code() const noexcept { return code_; }
+
+ private:
+  cudaError_t code_;
+};
+
+namespace detail {
+
+template <Printable... Parts>
+void check_cuda(cudaError_t code, Parts const&... action) {
+  if (code == cudaSuccess) return;
+  cudaGetLastError();  // Or the user's next check would report this error again.
+  throw CudaError(code, concat(action...));
+}
+
+}  // namespace detail
+}  // namespace keel

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <keel/math/update.hpp>
+#include <keel/policy/decide.hpp>
+
+// Shared code turns nvcc's execution-space check off, and a policy without KEEL_HD would then
+// compile to an empty kernel. These functions make each policy call from device-only code, where it
+// is an error. They are instantiated, never run.
+namespace keel::detail {
+
+template <UpdateRule Rule>
+__device__ void this_rule_needs_KEEL_HD(Rule const& rule, Lanes<Scalar>& value) {
+  Rule::apply(rule.prepare(RuleStep{}), value, value, &value);
+}
+
+template <PolicySet P>
+__device__ double this_policy_needs_KEEL_HD(typename P::JudgeSet const& judges, Progress<P>& state,
+                                            StepFacts const& facts) {
+  judges.scale.observe(state.scale, facts, judges.detector.inspect(state.detector, facts));
+  return judges.scale.scale(state.scale) * judges.clip.clip_factor(facts) *
+         judges.schedule.rate_factor(facts.updates);
+}
+
+/// Kernels call this with their operation or task.
+template <class Work>
+  requires std::is_trivially_copyable_v<Work>
+__device__ KEEL_INLINE void require_device_policies(Work const& /*work*/) {
+  if constexpr (requires { typename Work::rule_type; }) {
+    static_cast<void>(&this_rule_needs_KEEL_HD<typename Work::rule_type>);
+  }
+  if constexpr (requires { typename Work::policies_type; }) {
+    static_cast<void>(&this_policy_needs_KEEL_HD<typename Work::policies_type>);
+  }
+}
+
+}  // namespace keel::detail

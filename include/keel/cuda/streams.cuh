@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include <keel/cuda/backend.cuh>
+
+namespace keel::detail {
+
+using Event = std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>;
+
+inline Event make_event() {
+  cudaEvent_t event = nullptr;
+  check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+  return {event, cudaEventDestroy};
+}
+
+template <>
+class Streams<Cuda> {
+ public:
+  static constexpr bool asynchronous = true;
+
+  Streams(Cuda backend, int marks, std::function<bool()> ready)
+      : main_(backend), side_(make_stream()), ready_(std::move(ready)), followed_(make_event()) {
+    for (int i = 0; i < marks; ++i) marks_.push_back(make_event());
+  }
+
+  [[nodiscard]] Cuda side() const { return {side_.get(), main_.memory, main_.max_blocks}; }
+
+  void follow() const {
+    check_cuda(cudaEventRecord(followed_.get(), main_.stream), "recording an event");
+    check_cuda(cudaStreamWaitEvent(side_.get(), followed_.get()), "ordering two streams");
+  }
+
+  void enqueue(std::function<void()> const& work) const {
+    work();
+    settle();
+  }
+
+  void mark(int id) const {
+    check_cuda(cudaEventRecord(event(id), side_.get()), "recording an event");
+  }
+  void await(int id) const {
+    check_cuda(cudaStreamWaitEvent(main_.stream, event(id)), "ordering two streams");
+  }
+
+  void stamp(int id) const {
+    check_cuda(cudaEventRecord(event(id), main_.stream), "recording an event");
+  }
+  void wait(int id) const {
+    check_cuda(cudaEventSynchronize(event(id)), "waiting for a step");
+    settle();  // An aborted collective ends the wait too.
+  }
+
+  void abandon() const noexcept { cudaStreamSynchronize(side_.get()); }
+
+ private:
+  using Stream = std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)>;
+
+  /// At the highest priority, so that a collective does not queue behind the model's blocks.
+  static Stream make_stream() {
+    int lowest = 0;
+    int highest = 0;
+    check_cuda(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "querying stream priorities");
+    cudaStream_t stream = nullptr;
+    check_cuda(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest),
+               "creating a stream");
+    return {stream, cudaStreamDestroy};
+  }
+
+  [[nodiscard]] cudaEvent_t event(int id) const {
+    return marks_[static_cast<std::size_t>(id)].get();
+  }
+
+  void settle() const {
+    while (!ready_()) {
+    }
+  }
+
+  Cuda main_;
+  Stream side_;
+  std::function<bool()> ready_;
+  Event followed_;
+  std::vector<Event> marks_;
+};
+
+}  // namespace keel::detail

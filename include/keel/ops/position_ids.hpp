@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+
+#include <keel/ops/mask.hpp>
+
+namespace keel {
+
+/// Gives each query the number of kept keys before it, and each padded query 0. `positions` has the
+/// shape {batch, queries}. On CUDA it only enqueues.
+///
+/// It takes the shape and mask that attention takes, so the two cannot disagree. Heads and
+/// causality play no part, and a `Mask::keep` must be the same for all heads and queries.
+template <detail::LayerBackend B>
+void position_ids(B backend, std::int32_t* positions, AttentionShape shape, Mask const& mask) {
+  using namespace detail;
+  LayerCall call(backend, "position_ids");
+  std::int64_t const count = call.count({shape.batch, shape.queries});
+  AttentionShape const padding{shape.batch, 1, 1, shape.keys};
+  static_cast<void>(call.count(dims_of(padding)));
+  if (shape.queries > shape.keys) {
+    refuse("position_ids has ", shape.queries, " queries for only ", shape.keys, " keys");
+  }
+  if (count == 0) return;
+  call.check().uses("positions", positions, count, sizeof(std::int32_t), true);
+  call.run(
+      PositionIds{positions, MaskCheck::fit(call, mask, padding), static_cast<int>(shape.queries)},
+      {.items = shape.batch, .width = shape.keys});
+}
+
+}  // namespace keel

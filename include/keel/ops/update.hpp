@@ -1,0 +1,136 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include <keel/ops/call.hpp>
+#include <keel/policy/facts.hpp>
+#include <keel/policy/rules.hpp>
+#include <keel/policy/state.hpp>
+
+namespace keel {
+
+/// One tensor's arrays, each of `count` elements.
+template <Element W, Element G = W>
+struct UpdateTensor {
+  W* weights = nullptr;
+  G* grads = nullptr;
+  std::int64_t count = 0;
+  float* master = nullptr;  ///< For 16-bit weights only: an fp32 weight is its own master.
+  std::array<float*, max_slots> slots = {};  ///< As many as the rule uses, zero before step 1.
+};
+
+struct UpdateOptions {
+  std::int64_t step = 1;       ///< Updates of these tensors, this one included.
+  double grad_multiplier = 1;  ///< Applied to gradients first: unscaling times clipping.
+  bool zero_grads = false;
+};
+
+/// What an update could not store as computed.
+struct UpdateResult {
+  std::int64_t saturated = 0;        ///< Weights held at their format's largest value.
+  std::int64_t rejected = 0;         ///< Elements with no finite result, which kept their state.
+  std::int64_t first_rejected = -1;  ///< Counted through the tensors in order, or -1.
+};
+
+namespace detail {
+
+template <UpdateRule Rule, Element W, Element G>
+struct DirectUpdate {
+  using row_type = Segment;
+  using rule_type = Rule;
+
+  typename Rule::Coefficients coefficients;
+  Multiplier multiplier;
+  bool zero_grads;
+
+  template <BodyLoop Loop>
+  KEEL_HD KEEL_INLINE void operator()(Segment const& segment, Loop const& loop) const {
+    update_segment<Rule, Fp32State, W, G>(segment, coefficients, multiplier, zero_grads, loop);
+  }
+};
+
+template <Backend B, Element W, Element G>
+Segment checked_segment(CallCheck<B>& check, std::size_t index, UpdateTensor<W, G> const& tensor,
+                        int slots) {
+  Segment segment;
+  segment.count = tensor.count;
+  segment.weights = tensor.weights;
+  segment.grads = tensor.grads;
+  segment.master = tensor.master;
+  check.writes("weights", index, tensor.weights, tensor.count);
+  check.writes("gradient", index, tensor.grads, tensor.count);
+  if (dtype_of<W> != DType::f32) {
+    check.writes("master", index, tensor.master, tensor.count);
+  } else if (segment.master != nullptr && segment.master != segment.weights) {
+    refuse("update's tensor ", index, " has fp32 weights, which take no master, but has one at ",
+           segment.master);
+  }
+  for (int i = 0; i < slots; ++i) {
+    float* const slot = tensor.slots[static_cast<std::size_t>(i)];
+    check.writes(concat("slots[", i, "]"), index, slot, tensor.count);
+    segment.slots[i] = slot;
+  }
+  return segment;
+}
+
+template <Backend B, UpdateRule Rule, Element W, Element G>
+void run_update(Device<B> const& device, Rule const& rule,
+                std::span<UpdateTensor<W, G> const> tensors, UpdateOptions options, Tally* tally) {
+  validate(rule);
+  check_at_least("UpdateOptions.step", options.step, 1);
+  check_coefficient("UpdateOptions.grad_multiplier", options.grad_multiplier);
+  CallCheck check(device, "update", tensors.size());
+  std::vector<Segment> segments;
+  std::int64_t origin = 0;
+  for (UpdateTensor<W, G> const& tensor : tensors) {
+    segments.push_back(checked_segment(check, segments.size(), tensor, slots_used(rule)));
+    segments.back().origin = std::exchange(origin, origin + tensor.count);
+  }
+  DirectUpdate<Rule, Native<W>, Native<G>> const op{rule.prepare({rule.lr, options.step, true}),
+                                                    Multiplier::of(options.grad_multiplier),
+                                                    options.zero_grads};
+  device.elementwise(CallTable(device, std::span(segments)).get(), op, tally);
+}
+
+template <Element W, Element G>
+std::span<UpdateTensor<W, G> const> as_list(UpdateTensor<W, G> const& tensor) {
+  return {&tensor, 1};
+}
+
+template <std::ranges::contiguous_range L>
+auto as_list(L const& tensors) -> decltype(as_list(*std::ranges::data(tensors))) {
+  return tensors;
+}
+
+}  // namespace detail
+
+/// An `UpdateTensor`, or a contiguous list of them.
+template <class T>
+concept UpdateTensors = requires(T const& tensors) { detail::as_list(tensors); };
+
+/// Applies a rule in one fused pass, and waits for the result.
+///
+/// This is the bare kernel: it does not skip. No non-finite value is stored, though: such an
+/// element keeps its state and is counted.
+template <Backend B, UpdateRule Rule, UpdateTensors Tensors>
+UpdateResult update(B backend, Rule const& rule, Tensors const& tensors,
+                    UpdateOptions options = {}) {
+  using namespace detail;
+  Device<B> const device(backend);
+  Results<B, Tally> const result(device);
+  run_update(device, rule, as_list(tensors), options, result.get());
+  Tally const tally = fetch(device, result.get());
+  return {static_cast<std::int64_t>(tally.saturated), static_cast<std::int64_t>(tally.rejected),
+          tally.first_rejected ? tally.first_rejected.position() : -1};
+}
+
+/// `update` without the counts, so that on CUDA it only enqueues.
+template <Backend B, UpdateRule Rule, UpdateTensors Tensors>
+void update_async(B backend, Rule const& rule, Tensors const& tensors, UpdateOptions options = {}) {
+  detail::run_update(detail::Device<B>(backend), rule, detail::as_list(tensors), options, nullptr);
+}
+
+}  // namespace keel
