@@ -1,0 +1,69 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <keel/comm/link.hpp>
+#include <keel/core/random.hpp>
+
+namespace keel::detail {
+
+template <Backend B>
+std::string text_of_rank(Link<B>& link, std::string text, int rank) {
+  std::size_t size = text.size();
+  link.host_broadcast(std::span<std::size_t>(&size, 1), rank);
+  text.resize(size);
+  link.host_broadcast(std::span<char>(text), rank);
+  return text;
+}
+
+/// Refuses, on every rank and with the same words, lines that are not the same on all.
+template <Backend B>
+void require_agreement(Link<B>& link, std::string const& lines) {
+  std::uint64_t digest = 0;
+  for (char const c : lines) digest = mix(digest + static_cast<unsigned char>(c) + 1);
+  std::vector<std::uint64_t> const digests = link.host_all_gather(digest);
+  auto const odd = std::ranges::find_if(digests, [&](std::uint64_t d) { return d != digests[0]; });
+  if (odd == digests.end()) return;
+
+  auto const rank = static_cast<int>(odd - digests.begin());
+  std::string const first = text_of_rank(link, lines, 0);
+  std::string const other = text_of_rank(link, lines, rank);
+  auto const same =
+      static_cast<std::size_t>(std::ranges::mismatch(first, other).in1 - first.begin());
+  std::size_t const start = std::string_view(first).substr(0, same).rfind('\n') + 1;
+  auto const line = [&](std::string const& text) {
+    return start < text.size() ? text.substr(start, text.find('\n', start) - start)
+                               : "nothing more";
+  };
+  refuse("the ranks differ: rank 0 has \"", line(first), "\" where rank ", rank, " has \"",
+         line(other), "\"");
+}
+
+/// Runs `action`, and throws on every rank if it threw on any, so that none is left waiting.
+template <Backend B, std::invocable Action>
+void succeed_together(Link<B>& link, Action action) {
+  std::exception_ptr error;
+  std::string message;
+  try {
+    action();
+  } catch (std::exception const& thrown) {
+    error = std::current_exception();
+    message = thrown.what();
+  }
+  std::vector<char> const failed = link.host_all_gather(error ? '1' : '0');
+  auto const first = std::ranges::find(failed, '1');
+  if (first == failed.end()) return;
+  auto const rank = static_cast<int>(first - failed.begin());
+  message = text_of_rank(link, message, rank);
+  if (error) std::rethrow_exception(error);
+  refuse("rank ", rank, " failed: ", message);
+}
+
+}  // namespace keel::detail

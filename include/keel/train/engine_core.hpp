@@ -1,0 +1,240 @@
+#pragma once
+
+#include <atomic>
+#include <concepts>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <keel/comm/agreement.hpp>
+#include <keel/policy/any.hpp>
+#include <keel/train/pass_runner.hpp>
+#include <keel/train/shard_io.hpp>
+#include <keel/train/signature.hpp>
+#include <keel/train/updater.hpp>
+
+namespace keel::detail {
+
+/// An engine's arguments, checked.
+template <PolicySet P>
+struct EngineSettings {
+  P policies;
+  Sharding sharding;
+  AnyBatchSize batch_size;
+
+  template <class... Settings>
+  static EngineSettings from(TensorList const& tensors, Settings const&... settings) {
+    EngineSettings checked{P::from(settings...),
+                           Sharding::from(pick<Kind::sharding>(settings..., Replicated{})),
+                           pick<Kind::batch_size>(settings..., FixedAccumulation{})};
+    checked.batch_size.validate();
+    checked.policies.options.zero_grads = false;  // The first round overwrites the sums.
+    for (Tensor const& tensor : tensors.all()) {
+      if (tensor.declared || checked.sharding.stage < 2) continue;
+      refuse("'", tensor.name, "' is borrowed, but stage ", checked.sharding.stage,
+             " has to hold every tensor itself: use Parameters::declare, or Replicated or Zero1");
+    }
+    return checked;
+  }
+};
+
+/// The parts of an engine, and the order of its windows and rounds.
+template <Backend B, Element T, PolicySet P>
+class EngineCore {
+ public:
+  struct Parts {
+    Shards<B> shards;
+    Ledger<B> ledger;
+    WeightStore<B, T> store;
+    PassRunner<B, T> runner;
+    Updater<B, T, P> updater;
+
+    Parts(Link<B>& link, TensorList const& tensors, EngineSettings<P> const& settings)
+        : shards(link, tensors, settings.sharding),
+          ledger(link),
+          store(shards),
+          runner(shards, ledger, store),
+          updater(shards, ledger, store, settings.policies) {}
+    Parts(Parts const&) = delete;
+    Parts& operator=(Parts const&) = delete;
+    ~Parts() { shards.link.abandon(); }
+  };
+
+  /// A fault on any rank, from a bad setting to a lack of memory, is raised on all.
+  template <Communicator<B> C, std::invocable MakeSettings>
+  EngineCore(B backend, C const& comm, TensorList const& tensors, MakeSettings make_settings)
+      : link_(backend, comm) {
+    std::string lines;
+    succeed_together(link_, [&] {
+      EngineSettings<P> settings = make_settings();
+      lines = signature(settings.policies) + signature(settings.policies.groups) +
+              describe(settings.sharding) + settings.batch_size.describe() + signature(tensors);
+      if constexpr (std::same_as<B, Cpu>) settings.sharding.offload = false;
+      for (Tensor const& tensor : tensors.all()) {
+        needs_values_ = needs_values_ || tensor.declared;
+        if (tensor.declared) continue;
+        link_.main().check(tensor.weight_region());
+        link_.main().check(tensor.grad_region());
+      }
+      batch_size_ = settings.batch_size;
+      parts_ = std::make_unique<Parts>(link_, tensors, settings);
+      plan(0);
+    });
+    require_agreement(link_, lines);
+    refresh_masters();
+  }
+
+  [[nodiscard]] Link<B>& link() { return link_; }
+  [[nodiscard]] Parts& parts() const { return *parts_; }
+  [[nodiscard]] Window const& window() const { return window_; }
+  [[nodiscard]] std::int64_t attempts() const { return attempts_; }
+  [[nodiscard]] bool stopping() const { return stopping_; }
+  [[nodiscard]] std::vector<std::string> const& warnings() const { return warnings_; }
+
+  void request_stop() noexcept { stop_requested_.store(true); }
+
+  template <std::invocable<TensorInit const&> Fill>
+  void initialize(Fill fill) {
+    require_between_steps("initialize");
+    for (std::size_t index = 0; Tensor const& tensor : parts_->shards.tensors.all()) {
+      if (tensor.declared) {
+        std::vector<float> values(static_cast<std::size_t>(tensor.count));
+        succeed_together(link_, [&] { fill(TensorInit{tensor.name, tensor.shape, values}); });
+        link_.host_broadcast(std::span(values), 0);
+        link_.main()
+            .synchronize();  // Under offload, the last weights may still be on their way out.
+        parts_->updater.with_step(
+            [&](auto& step) { write_tensor<T>(parts_->shards, step, index, values); });
+      }
+      ++index;
+    }
+    parts_->store.forget();
+    needs_values_ = false;
+  }
+
+  void refresh_masters() {
+    require_between_steps("refresh_masters");
+    parts_->updater.with_step([&](auto& step) { adopt_borrowed(parts_->shards, step); });
+  }
+
+  Pass begin(MicroBatch const& batch, std::int64_t tokens) {
+    require_idle("begin");
+    std::int64_t const round = batch.index / link_.world();
+    if (round < round_ || round >= std::ssize(window_.share) ||
+        window_.share[static_cast<std::size_t>(round)].first != batch.first) {
+      refuse("micro-batch ", batch.index, " at position ", batch.first,
+             " is not one of this rank's that are still to run in this update");
+    }
+    if (tokens < 0 || tokens > max_tokens) {
+      refuse("a micro-batch's valid tokens must be between 0 and 2^24, but are ", tokens);
+    }
+    idle_until(round);
+    parts_->runner.begin_round(round_++, window_.rounds, tokens, batch.count);
+    return {parts_->runner, parts_->updater.loss_scale_ptr(), true};
+  }
+
+  void step_async() {
+    require_idle("step");
+    if (window_.samples == 0)
+      refuse("the last epoch is over, so there is no step to take; see done()");
+    idle_until(window_.rounds);
+    parts_->runner.end_window();
+
+    StepRecord* const record = parts_->ledger.own();
+    if (stop_requested_.load()) link_.main().store(&record->stop, std::uint64_t{1});
+    if (std::int64_t const every = parts_->shards.plan.digest_every;
+        every > 0 && attempts_ % every == 0) {
+      link_.main().elementwise(parts_->shards.arrays.replica.table, Checksum<T>{},
+                               &record->replica);
+    }
+    std::optional<Progress<P>> const verdict = parts_->updater.step();
+    ++attempts_;
+    plan(window_.end());
+    if (verdict) hear(describe_step(*verdict));
+  }
+
+  /// Waits for the last step.
+  [[nodiscard]] StepReport report() {
+    if (error_) throw TrainingError(*error_);
+    return describe_step(progress());
+  }
+
+  [[nodiscard]] Progress<P> progress() {
+    Progress<P> const latest =
+        parts_->updater.with_step([](auto& step) { return step.progress(); });
+    link_.check();
+    return latest;
+  }
+
+  /// Acts on a verdict, which every rank must hear at the same point.
+  void hear(StepReport const& report) {
+    stopping_ = report.stop;
+    if (!report.fatal) return;
+    error_ = report;
+    throw TrainingError(report);
+  }
+
+  void clear_error() {
+    parts_->updater.clear_error();
+    error_.reset();
+  }
+
+  void require_between_steps(char const* call) const {
+    if (round_ > 0 || parts_->runner.running()) {
+      refuse(call, " was called in the middle of an update; call it after step");
+    }
+  }
+
+  void require_values(char const* call) const {
+    if (needs_values_)
+      refuse(call, " was called before initialize gave the declared tensors their values");
+  }
+
+ private:
+  /// Token counts are floats in the accumulation, where they have to be exact.
+  static constexpr std::int64_t max_tokens = 1 << 24;
+
+  void require_idle(char const* call) const {
+    if (error_) throw TrainingError(*error_);
+    require_values(call);
+    if (parts_->runner.running()) refuse(call, " was called before the last pass was finished");
+  }
+
+  [[nodiscard]] StepReport describe_step(Progress<P> const& progress) {
+    return parts_->updater.with_step([&](auto& step) { return step.describe(progress, true); });
+  }
+
+  void idle_until(std::int64_t round) {
+    for (; round_ < round; ++round_) {
+      parts_->runner.begin_round(round_, window_.rounds, 0, 0);
+      parts_->runner.finish(0.0);
+    }
+  }
+
+  void plan(std::int64_t position) {
+    window_ = cut_window(batch_size_, position, link_.world(), link_.rank());
+    round_ = 0;
+    // A plan whose windows vary would otherwise warn at every step.
+    if (!warnings_.empty() || (position > 0 && window_.rounds > 1)) return;
+    if (std::string warning = idle_warning(window_, link_.world()); !warning.empty()) {
+      warnings_.push_back(std::move(warning));
+    }
+  }
+
+  Link<B> link_;
+  AnyBatchSize batch_size_ = FixedAccumulation{};
+  std::unique_ptr<Parts> parts_;
+  Window window_;
+  std::int64_t round_ = 0;
+  std::int64_t attempts_ = 0;
+  bool needs_values_ = false;
+  bool stopping_ = false;
+  std::optional<StepReport> error_;
+  std::vector<std::string> warnings_;
+  std::atomic<bool> stop_requested_ = false;
+  static_assert(std::atomic<bool>::is_always_lock_free);
+};
+
+}  // namespace keel::detail

@@ -1,0 +1,140 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include <keel/train/shards.hpp>
+
+namespace keel::detail {
+
+/// Carries each round's gradients to the accumulators of their owners, on the side queue.
+template <Backend B, Element T>
+class Reducer {
+ public:
+  Reducer(Shards<B> const& shards, GradRecord* record)
+      : shards_(shards),
+        link_(shards.link),
+        record_(record),
+        sent_usage_(shards.tensors.all().size()) {}
+
+  void begin_round(std::int64_t round, std::int64_t rounds, std::int64_t tokens) {
+    first_ = round == 0;
+    last_ = round + 1 == rounds;
+    float* const own = arrays().tokens + plan().rank;
+    link_.run([=](Device<B> const& device) { device.store(own, static_cast<float>(tokens)); });
+    if (plan().ordered()) link_.all_gather(arrays().tokens, sizeof(float));
+  }
+
+  /// The gradient buffer of a declared tensor. It is zero once its unit's mark has been awaited.
+  [[nodiscard]] void* gradient(std::size_t tensor) const {
+    auto const [strip, position] = shards_.layout.placement(tensor);
+    return lent(shards_.layout.strips()[strip], position);
+  }
+
+  /// Reduces what the model has left in a unit's buffers, and clears them.
+  void reduce(std::size_t unit) const {
+    link_.follow();
+    shards_.for_each_bucket(
+        unit, [&](Strip const& strip, Bucket const& bucket, BucketArrays const& own) {
+          if (strip.frozen) return;
+          if (strip.borrowed) {
+            shards_.template repack<T>(own.user_grads, strip.grad_type, Move::pack);
+            shards_.template repack<T>(own.user_grads, strip.grad_type, Move::clear);
+          }
+          void const* const source = strip.borrowed ? arrays().packed : lent(strip, bucket.start);
+          if (plan().sums_locally()) {
+            sum_locally(bucket, own, source, strip.grad_type);
+          } else {
+            sum_at_owner(bucket, own, source, strip.grad_type);
+          }
+        });
+    void* const buffer = arrays().lent_grads[ShardArrays::buffer_of(unit)];
+    auto const bytes = static_cast<std::size_t>(shards_.layout.units()[unit].grad_bytes);
+    link_.run([=](Device<B> const& device) { device.zero(buffer, bytes); });
+    link_.mark(mark_of(Mark::root_grads, unit));
+  }
+
+  /// Follows the last round's pieces with which tensors had a gradient on any rank.
+  void share_usage(std::vector<float> const& used) {
+    std::int64_t const bytes = std::ssize(used) * std::int64_t{sizeof(float)};
+    if (used != sent_usage_) {
+      sent_usage_ = used;
+      link_.main().upload(arrays().own_usage, used.data(), static_cast<std::size_t>(bytes));
+      link_.follow();
+    }
+    link_.copy(arrays().usage, arrays().own_usage, bytes);
+    if (plan().world > 1) link_.all_reduce(arrays().usage, std::ssize(used));
+  }
+
+ private:
+  [[nodiscard]] ShardPlan const& plan() const { return shards_.plan; }
+  [[nodiscard]] ShardArrays const& arrays() const { return shards_.arrays; }
+
+  [[nodiscard]] void* lent(Strip const& strip, std::int64_t position) const {
+    return arrays().lent_grads[ShardArrays::buffer_of(strip.unit)] + strip.grad_offset +
+           position * size_of(strip.grad_type);
+  }
+
+  /// to = (fresh ? 0 : to) + this rank's tokens * source, over a whole bucket.
+  void weigh(float* to, bool fresh, Bucket const& bucket, void const* source, DType type) const {
+    Segment row;
+    row.count = plan().world * bucket.slice;
+    row.grads = to;
+    AddPieces<T> const op{to, fresh, source, type, 0, arrays().tokens + plan().rank, 1};
+    link_.run([table = table_of(row), op](Device<B> const& device) {
+      device.elementwise(table, op, nullptr);
+    });
+  }
+
+  void sum_locally(Bucket const& bucket, BucketArrays const& own, void const* source,
+                   DType type) const {
+    auto* const sums = static_cast<float*>(own.sums.at(0));
+    weigh(sums, first_, bucket, source, type);
+    if (!last_) return;
+    link_.reduce_scatter(sums, bucket.slice);
+    link_.run([table = own.owned.table, record = record_](Device<B> const& device) {
+      device.template stats<float>(table, nullptr, record);
+    });
+    if (plan().stage == 0) link_.all_gather(sums, 4 * bucket.slice);
+  }
+
+  void sum_at_owner(Bucket const& bucket, BucketArrays const& own, void const* source,
+                    DType type) const {
+    std::int64_t const mine = plan().rank * bucket.slice;
+    auto* const sums = static_cast<float*>(own.device_sums.at(mine));
+    AddPieces<T> op{sums, first_, source, type, bucket.slice, arrays().tokens, plan().world};
+    if (!plan().ordered()) {
+      auto* const wide = static_cast<float*>(arrays().staging);
+      weigh(wide, true, bucket, source, type);
+      link_.reduce_scatter(wide, bucket.slice);
+      op = {sums, first_, wide + mine, DType::f32, 0, arrays().tokens + plan().world, 1};
+    } else if (plan().world > 1) {
+      link_.all_to_all(source, arrays().staging, bucket.slice * size_of(type));
+      op.pieces = arrays().staging;
+    }
+
+    if (plan().offload && !first_) link_.copy(sums, own.sums.at(mine), 4 * bucket.slice);
+    link_.run(
+        [table = own.owned.table, op, record = last_ ? record_ : nullptr](Device<B> const& device) {
+          record != nullptr ? device.write_and_measure(table, op, record)
+                            : device.elementwise(table, op, nullptr);
+        });
+    if (last_ && plan().stage == 0) {
+      link_.all_gather(own.device_sums.data, 4 * bucket.slice);
+      if (plan().offload) link_.copy(own.sums.data, own.device_sums.data, own.sums.bytes());
+    } else if (plan().offload) {
+      link_.copy(own.sums.at(mine), sums, 4 * bucket.slice);
+    }
+  }
+
+  Shards<B> const& shards_;
+  Link<B>& link_;
+  GradRecord* record_;
+  std::vector<float> sent_usage_;
+  bool first_ = true;
+  bool last_ = true;
+};
+
+}  // namespace keel::detail

@@ -1,0 +1,240 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <keel/policy/decide_shared.hpp>
+#include <keel/train/masters.hpp>
+#include <keel/train/step_layout.hpp>
+
+namespace keel {
+
+/// One array of an optimizer's state, in the back end's memory.
+struct StateArray {
+  std::string_view tensor;  ///< Empty for state of the whole run.
+  std::string_view field;   ///< "master", "slot0" to "slot3"; or "steps", "progress".
+  void* data;
+  std::int64_t bytes;
+  std::int64_t offset;  ///< The index within the tensor of its first element.
+};
+
+namespace detail {
+
+/// Statistics, verdict and update over a table of segments, and the state that they need.
+template <Backend B, Element T, PolicySet P>
+class Step {
+ public:
+  using Rule = typename P::Rule;
+  using Layout = StepLayout<T, P>;
+
+  /// Every tensor starts without a gradient.
+  Step(Device<B> const& device, TensorList tensors, std::vector<Segment> segments,
+       P const& policies)
+      : device_(device),
+        tensors_(std::move(tensors)),
+        segments_(std::move(segments)),
+        groups_(tensors_, policies.rule, policies.groups),
+        judges_(policies.judges),
+        options_(policies.options),
+        memory_(device, Layout::bytes(groups_, segments_), Lifetime::state),
+        layout_([&] {
+          Arena arena(memory_.data());
+          return Layout(arena, groups_, segments_);
+        }()) {
+    Control<P> control{};
+    control.progress.scale = judges_.scale.start();
+    control.progress.detector = judges_.detector.start();
+    Outcome& outcome = control.progress.outcome;
+    outcome.loss_scale = usable_scale(judges_.scale.scale(control.progress.scale));
+    outcome.next_loss_scale = outcome.loss_scale;
+
+    device_.zero(memory_.data(), memory_.bytes());
+    device_.upload(layout_.control, &control, sizeof control);
+    device_.upload(layout_.rules, groups_.rules().data(), groups_.rules().size() * sizeof(Rule));
+    publish(std::vector<bool>(tensors_.all().size()));
+  }
+
+  // The three passes, in order. Each only enqueues.
+
+  void measure(GradRecord* record) const {
+    device_.template stats<T>(layout_.table, layout_.chunks, record);
+  }
+
+  void decide(Number loss) const { device_.decide(decide_task(loss), std::ssize(tensors_.all())); }
+
+  /// Decides on the record of all ranks. See `SharedDecideTask`.
+  void decide(MergedRecord const* merged, float const* usage) const {
+    device_.decide(SharedDecideTask<P>{decide_task({}), merged, usage}, std::ssize(tensors_.all()));
+  }
+
+  /// Gradients are `Grad` or `float`.
+  template <Element Grad>
+  void update() const {
+    update<Grad>(layout_.table);
+  }
+
+  /// Updates some of the segments, from fp32 gradients. Only a host back end can read such a
+  /// passing table.
+  void update(std::size_t first, std::size_t count) const {
+    auto const part = std::span(segments_).subspan(first, count);
+    std::vector<Segment> rows(part.begin(), part.end());
+    Table<Segment> table = number_rows(std::span(rows));
+    table.rows = rows.data();
+    update<float>(table);
+  }
+
+  // Results. Each waits for the back end.
+
+  [[nodiscard]] Progress<P> progress() const { return fetch(device_, &layout_.control->progress); }
+
+  /// With `shared` verdicts this rank's own rejected results are fatal only once all ranks know of
+  /// them. Only `rank`, if it is given, knows the names of its tensors.
+  [[nodiscard]] StepReport describe(Progress<P> const& progress, bool shared, int rank = -1) const {
+    StepReport report{progress.outcome, {}};
+    report.saturated = static_cast<std::int64_t>(progress.tally.saturated);
+    report.rejected = static_cast<std::int64_t>(progress.tally.rejected);
+    if (rank >= 0 && rank != report.rank) return report;
+    if (report.rejected > 0 && !shared) {
+      report.cause = Cause::non_finite_update;
+      report.fatal = true;
+      report.non_finite = report.rejected;
+      locate(progress.tally.first_rejected, report);
+    } else if (progress.fault) {
+      locate(progress.fault, report);
+    } else if (report.cause == Cause::gradient_too_large && progress.peak_tensor >= 0) {
+      report.tensor = tensors_.all()[static_cast<std::size_t>(progress.peak_tensor)].name;
+    }
+    return report;
+  }
+
+  /// The last step's statistics of a segment.
+  [[nodiscard]] GradRecord record_of(Segment segment) const {
+    auto const chunks =
+        fetch(device_, layout_.chunks + segment.first_chunk, ceil_div(segment.count, chunk_size));
+    segment.first_chunk = 0;
+    return segment_record(segment, chunks);
+  }
+
+  // Changes between steps, in order with the steps.
+
+  void set_rate(Number rate) {
+    if (!rate.given) refuse("set_lr needs a rate");
+    check_coefficient("the learning rate", rate.value);
+    groups_.check_proportions(groups_.rules());
+    device_.store(&layout_.control->user_rate, rate);
+    has_user_rate_ = true;
+  }
+
+  void set_group(std::string_view name, Rule const& rule) {
+    device_.store(layout_.rules + groups_.replace(name, rule, has_user_rate_), rule);
+  }
+
+  void clear_error() const {
+    Progress<P> cleared = progress();
+    if (!cleared.halted()) return;
+    cleared.outcome.fatal = false;
+    cleared.outcome.skips_in_a_row = 0;
+    cleared.tally = {};
+    device_.upload(&layout_.control->progress, &cleared, sizeof cleared);
+  }
+
+  /// Gives the back end all segments as they are now, and says which tensors have gradients.
+  void publish(std::vector<bool> const& active) {
+    std::vector<TensorSettings> settings = groups_.tensors();
+    for (std::size_t i = 0; i < settings.size(); ++i) settings[i].active = active[i];
+    device_.upload(layout_.settings, settings.data(), settings.size() * sizeof(TensorSettings));
+    layout_.storage.fill(device_, std::span<Segment const>(segments_), layout_.table);
+  }
+
+  /// Gives a tensor's only segment another gradient, or none, without waiting.
+  void set_gradient(Segment const& segment, void* grads) {
+    if (segment.grads == grads) return;
+    auto const row = static_cast<std::size_t>(&segment - segments_.data());
+    segments_[row].grads = grads;
+    device_.store(&layout_.storage.rows[row].grads, grads);
+    device_.store(&layout_.settings[segment.tensor].active, grads != nullptr);
+  }
+
+  void refresh_masters() const { refresh(layout_.table); }
+
+  void refresh_master(Segment const& segment) const { refresh(table_of(segment)); }
+
+  template <std::invocable<StateArray const&> Visitor>
+  void visit_state(Visitor visit) const {
+    constexpr std::array<char const*, max_slots> slot_names{"slot0", "slot1", "slot2", "slot3"};
+    constexpr std::int64_t slot_bytes = sizeof(typename Layout::Slot);
+    visit(StateArray{{}, "progress", &layout_.control->progress, sizeof(Progress<P>), 0});
+    visit(StateArray{{}, "steps", layout_.steps, std::ssize(tensors_.all()) * 8, 0});
+    for (Segment const& segment : segments_) {
+      Tensor const& tensor = tensors_.all()[static_cast<std::size_t>(segment.tensor)];
+      auto const offer = [&](char const* field, void* data, std::int64_t size) {
+        if (data == nullptr) return;
+        visit(StateArray{tensor.name, field, data, segment.count * size,
+                         segment.origin - tensor.origin});
+      };
+      offer("master", segment.master, Layout::master_bytes(segment.weight_type));
+      for (std::size_t i = 0; i < max_slots; ++i)
+        offer(slot_names[i], segment.slots[i], slot_bytes);
+    }
+  }
+
+  /// A tensor's first segment, or null if it has none. Segments must be in order of tensor.
+  [[nodiscard]] Segment const* find_segment(std::size_t tensor) const {
+    auto const index = static_cast<std::int32_t>(tensor);
+    auto const found = std::ranges::lower_bound(segments_, index, {}, &Segment::tensor);
+    return found != segments_.end() && found->tensor == index ? &*found : nullptr;
+  }
+
+  [[nodiscard]] std::span<Segment> segments() { return segments_; }
+  [[nodiscard]] TensorList& tensors() { return tensors_; }
+  [[nodiscard]] TensorList const& tensors() const { return tensors_; }
+  [[nodiscard]] GroupTable<Rule> const& groups() const { return groups_; }
+  [[nodiscard]] Device<B> const& device() const { return device_; }
+  [[nodiscard]] Control<P>* control() const { return layout_.control; }
+  [[nodiscard]] std::size_t bytes() const { return memory_.bytes(); }
+
+ private:
+  [[nodiscard]] DecideTask<P> decide_task(Number loss) const {
+    return {judges_,       options_.skip_budget, loss,          layout_.control,
+            layout_.rules, layout_.settings,     layout_.steps, layout_.coefficients};
+  }
+
+  template <Element Grad>
+  void update(Table<Segment> const& table) const {
+    DecidedUpdate<Rule, typename P::State, T, Grad> const op{
+        &layout_.control->decision, layout_.coefficients, layout_.settings, options_.zero_grads};
+    device_.elementwise(table, op, &layout_.control->progress.tally);
+  }
+
+  void refresh(Table<Segment> const& table) const {
+    if constexpr (Layout::master_bytes(dtype_of<T>) > 0) {
+      device_.elementwise(table, RefreshMasters<typename P::State, T>{}, nullptr);
+    }
+  }
+
+  void locate(Fault fault, StepReport& report) const {
+    Tensor const& tensor = tensors_.at_position(fault.position());
+    report.tensor = tensor.name;
+    report.index = fault.position() - tensor.origin;
+  }
+
+  Device<B> device_;
+  TensorList tensors_;
+  std::vector<Segment> segments_;
+  GroupTable<Rule> groups_;
+  typename P::JudgeSet judges_;
+  Options options_;
+  bool has_user_rate_ = false;
+  Buffer<B> memory_;
+  Layout layout_;
+};
+
+}  // namespace detail
+}  // namespace keel

@@ -1,0 +1,147 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include <keel/cpu/streams.hpp>
+#include <keel/train/ledger.hpp>
+#include <keel/train/step.hpp>
+#include <keel/train/weight_store.hpp>
+
+namespace keel::detail {
+
+/// Takes a window's sums through verdict and update, on the back end or, under offload, on the
+/// host.
+template <Backend B, Element T, PolicySet P>
+class Updater {
+ public:
+  /// The pinned bytes through which the host hears of a step.
+  static std::size_t mail_bytes(std::size_t tensors) {
+    return sizeof(Mail) + tensors * sizeof(float);
+  }
+
+  Updater(Shards<B> const& shards, Ledger<B> const& ledger, WeightStore<B, T>& store,
+          P const& policies)
+      : shards_(shards),
+        link_(shards.link),
+        ledger_(ledger),
+        store_(store),
+        mail_(link_.main(), mail_bytes(shards.tensors.all().size()), Lifetime::pinned) {
+    std::vector<Segment> segments =
+        shards.arrays.segments(shards.tensors, shards.layout, shards.plan);
+    if (shards.plan.offload) {
+      offloaded_ = std::make_unique<Step<Cpu, T, P>>(Device<Cpu>(Cpu{}), shards.tensors,
+                                                     std::move(segments), policies);
+      send_scale();
+    } else {
+      resident_ = std::make_unique<Step<B, T, P>>(link_.main(), shards.tensors, std::move(segments),
+                                                  policies);
+    }
+  }
+
+  /// Calls `f` with the `Step`, whichever side it is on.
+  template <class F>
+    requires std::invocable<F, Step<B, T, P>&>
+  decltype(auto) with_step(F f) {
+    if (offloaded_) return f(*offloaded_);
+    return f(*resident_);
+  }
+
+  [[nodiscard]] float const* loss_scale_ptr() const {
+    return resident_ ? &resident_->control()->progress.outcome.next_loss_scale
+                     : shards_.arrays.loss_scale;
+  }
+
+  void set_rate(Number rate) {
+    device_rate_ = offloaded_ ? rate.address : nullptr;
+    if (device_rate_ != nullptr) rate = &mail()->rate;
+    with_step([&](auto& step) { step.set_rate(rate); });
+  }
+
+  /// Runs or queues a step. Returns the verdict that all ranks hear now: this step's if the host
+  /// has had to wait for it anyway, and otherwise the one before's.
+  std::optional<Progress<P>> step() {
+    store_.forget();
+    if (offloaded_) return step_on_host(*offloaded_);
+
+    Step<B, T, P> const& step = *resident_;
+    link_.main().copy(&ledger_.own()->last_update, &step.control()->progress.tally, sizeof(Tally));
+    step.decide(ledger_.exchange(), shards_.arrays.usage);
+    step.template update<float>();
+    link_.follow();
+    for (std::size_t b = 0; b < shards_.layout.buckets().size(); ++b) store_.publish(b);
+    link_.join();
+    if constexpr (!Streams<B>::asynchronous) return step.progress();
+
+    link_.main().copy(&mail()->verdicts[turn_], &step.control()->progress, sizeof(Progress<P>));
+    link_.stamp(verdict_mark());
+    turn_ = 1 - turn_;
+    if (!std::exchange(verdict_queued_, true)) return std::nullopt;
+    link_.wait(verdict_mark());
+    return mail()->verdicts[turn_];
+  }
+
+  void clear_error() {
+    with_step([](auto& step) { step.clear_error(); });
+    verdict_queued_ = false;
+  }
+
+ private:
+  struct Mail {
+    Progress<P> verdicts[2];
+    MergedRecord merged;
+    float rate;
+  };
+
+  [[nodiscard]] Mail* mail() const { return static_cast<Mail*>(mail_.data()); }
+  [[nodiscard]] Mark verdict_mark() const {
+    return turn_ == 0 ? Mark::even_verdict : Mark::odd_verdict;
+  }
+
+  void send_scale() const {
+    link_.main().store(shards_.arrays.loss_scale, offloaded_->progress().outcome.next_loss_scale);
+  }
+
+  Progress<P> step_on_host(Step<Cpu, T, P> const& step) {
+    Device<B> const& device = link_.main();
+    auto* const usage = reinterpret_cast<float*>(mail() + 1);
+    device.store(&ledger_.own()->last_update, step.progress().tally);
+    device.copy(&mail()->merged, ledger_.exchange(), sizeof(MergedRecord));
+    device.copy(usage, shards_.arrays.usage, shards_.tensors.all().size() * sizeof(float));
+    if (device_rate_ != nullptr) device.copy(&mail()->rate, device_rate_, sizeof(float));
+    // The one wait. It also covers the sums on their way here and the last weights on their way
+    // out.
+    link_.stamp(Mark::even_verdict);
+    link_.wait(Mark::even_verdict);
+
+    step.decide(&mail()->merged, usage);
+    send_scale();
+    if (!step.control()->decision.apply) return step.progress();
+    // A bucket is copied and gathered while the host updates the next.
+    for (std::size_t b = 0, first = 0; b < shards_.layout.buckets().size(); ++b) {
+      Bucket const& bucket = shards_.layout.buckets()[b];
+      if (shards_.layout.strips()[bucket.strip].frozen) continue;
+      std::size_t const count = shards_.plan.held(bucket).size();
+      step.update(std::exchange(first, first + count), count);
+      store_.publish(b);
+    }
+    link_.join();
+    return step.progress();
+  }
+
+  Shards<B> const& shards_;
+  Link<B>& link_;
+  Ledger<B> const& ledger_;
+  WeightStore<B, T>& store_;
+  Buffer<B> mail_;
+  std::unique_ptr<Step<B, T, P>> resident_;
+  std::unique_ptr<Step<Cpu, T, P>> offloaded_;
+  float const* device_rate_ = nullptr;
+  int turn_ = 0;
+  bool verdict_queued_ = false;
+};
+
+}  // namespace keel::detail
