@@ -1,0 +1,65 @@
+#pragma once
+
+#include <benchmark/benchmark.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <cstdlib>
+#include <functional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace bench {
+
+using Work = std::function<void()>;
+
+/// Runs some work to its end and returns the seconds that it took.
+using Timer = double (*)(Work const&);
+
+inline double wall_seconds(Work const& work) {
+  auto const start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+/// The model's size: $KEEL_BENCH_PARAMETERS, or else `usual`.
+inline std::int64_t parameter_count(std::int64_t usual) {
+  char const* const chosen = std::getenv("KEEL_BENCH_PARAMETERS");
+  return chosen != nullptr ? static_cast<std::int64_t>(std::stod(chosen)) : usual;
+}
+
+inline double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+/// Times keel and a baseline in turn, so that both meet the same machine, and reports the medians.
+/// `ratio` is keel's speed as a share of the baseline's: the median over the pairs of runs.
+inline void compare(std::string const& name, double bytes, Timer timer, Work keel, Work baseline) {
+  auto const run = [=, keel = std::move(keel),
+                    baseline = std::move(baseline)](benchmark::State& state) {
+    timer(keel);
+    timer(baseline);
+    std::vector<double> ours;
+    std::vector<double> theirs;
+    std::vector<double> ratios;
+    for ([[maybe_unused]] auto const iteration : state) {
+      theirs.push_back(timer(baseline));
+      ours.push_back(timer(keel));
+      ratios.push_back(theirs.back() / ours.back());
+      state.SetIterationTime(ours.back());
+    }
+    state.counters["keel_GB/s"] = bytes / median(ours) / 1e9;
+    state.counters["baseline_GB/s"] = bytes / median(theirs) / 1e9;
+    state.counters["ratio"] = median(ratios);
+  };
+  // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): the library owns it.
+  benchmark::RegisterBenchmark(name.c_str(), run)
+      ->UseManualTime()
+      ->Iterations(41)
+      ->Unit(benchmark::kMillisecond);
+}
+
+}  // namespace bench

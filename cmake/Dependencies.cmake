@@ -1,0 +1,25 @@
+# What tests and benchmarks need: from the system, else from .deps/, else from a pinned download.
+
+include(FetchContent)
+
+list(APPEND CMAKE_PREFIX_PATH "${PROJECT_SOURCE_DIR}/.deps/usr")
+
+# A macro, so that the package's variables reach the caller.
+macro(keel_require package)
+  find_package(${package} CONFIG QUIET)
+  if(NOT ${package}_FOUND)
+    file(STRINGS "${PROJECT_SOURCE_DIR}/cmake/pins.txt" keel_pin REGEX "^${package} ")
+    separate_arguments(keel_pin)
+    list(GET keel_pin 1 keel_hash)
+    list(GET keel_pin 2 keel_url)
+    if(EXISTS "${PROJECT_SOURCE_DIR}/.deps/${package}.tar.gz")
+      set(keel_url "${PROJECT_SOURCE_DIR}/.deps/${package}.tar.gz")
+    endif()
+    message(STATUS "keel: ${package} is not installed, so it comes from ${keel_url}")
+    set(BENCHMARK_ENABLE_TESTING OFF CACHE BOOL "")
+    set(BENCHMARK_ENABLE_WERROR OFF CACHE BOOL "")
+    # SYSTEM comes first, because CMake 3.25 would take it as part of the argument before it.
+    FetchContent_Declare(${package} SYSTEM URL "${keel_url}" URL_HASH SHA256=${keel_hash})
+    FetchContent_MakeAvailable(${package})
+  endif()
+endmacro()

@@ -1,0 +1,7 @@
+#include "../common/cuda_machine.cuh"
+#include "train.hpp"
+
+int main(int argc, char** argv) {
+  if (int const status = examples::use_device(0)) return status;
+  return examples::run<examples::CudaMachine>(argc, argv);
+}

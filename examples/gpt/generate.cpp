@@ -1,0 +1,36 @@
+#include <iostream>
+
+#include "files.hpp"
+
+namespace {
+
+constexpr char const* help =
+    R"(Continues prompts greedily, as one left-padded batch: generate --weights FILE --tokens FILE
+  --tokens FILE               one prompt a line, as decimal token ids; the output has the same form
+  --new-tokens N              (20)
+  --logits FILE               also write each step's logits, as fp32 {steps, prompts, vocabulary}
+)";
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  examples::Flags flags(argc, argv);
+  if (flags.present("--help")) {
+    std::cout << help << gpt::model_help;
+    return 0;
+  }
+  gpt::GenerateOptions options;
+  options.model = gpt::model_options(flags);
+  options.new_tokens = flags.integer("--new-tokens", 20, 1, 1 << 20);
+  options.logits = flags.text("--logits");
+  auto const path = flags.text("--tokens");
+  flags.finish();
+  if (!path) throw std::runtime_error("--tokens is needed; see --help");
+  if (!options.model.weights) std::cerr << "warning: without --weights the model is random\n";
+  gpt::check_output("--logits", options.logits, {path, options.model.weights});
+  options.prompts = gpt::read_token_lines(*path, options.model.config.vocabulary);
+  return options.model.cuda ? gpt::generate_on_cuda(options) : gpt::generate_on_cpu(options);
+} catch (std::exception const& error) {
+  std::cerr << std::string(error.what()) + '\n';
+  return 1;
+}

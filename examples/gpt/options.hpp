@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <keel/policy/sharding.hpp>
+
+// What the programs hand to a back end, each of which is compiled apart.
+namespace gpt {
+
+using Tokens = std::vector<std::int32_t>;
+
+struct Config {
+  int vocabulary = 256;
+  int positions = 64;
+  int width = 64;
+  int layers = 2;
+  int heads = 4;
+
+  /// Rows of the embedding table: a multiple of 64 suits matrix products.
+  [[nodiscard]] int padded_vocabulary() const { return (vocabulary + 63) / 64 * 64; }
+};
+
+struct ModelOptions {
+  Config config;
+  std::optional<std::string> weights;
+  std::string precision;
+  bool cuda = false;
+  int seed = 1;
+};
+
+struct TrainOptions {
+  ModelOptions model;
+  Tokens tokens;
+  int sequence = 64;
+  int steps = 0;
+  double lr = 0;
+  bool cosine = true;
+  bool shuffle = true;
+  int global_batch = 0;
+  int micro_batch = 0;
+  keel::Sharding sharding;
+  std::optional<std::string> log;
+};
+
+struct GenerateOptions {
+  ModelOptions model;
+  std::vector<Tokens> prompts;
+  int new_tokens = 0;
+  std::optional<std::string> logits;
+};
+
+// Each returns an exit status.
+int train_on_cpu(TrainOptions const& options);
+int train_on_cuda(TrainOptions const& options);
+int generate_on_cpu(GenerateOptions const& options);
+int generate_on_cuda(GenerateOptions const& options);
+
+}  // namespace gpt

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <cmath>
+#include <random>
+#include <string>
+#include <vector>
+
+#include <keel/keel.hpp>
+
+#include "files.hpp"
+
+namespace gpt {
+
+struct Norm {
+  keel::Param<float> gain;
+  keel::Param<float> bias;
+};
+
+/// y = x weight + bias, as Hugging Face stores it.
+template <keel::Element T>
+struct Linear {
+  int inputs;
+  int outputs;
+  keel::Param<T> weight;
+  keel::Param<float> bias;
+};
+
+template <keel::Element T>
+struct Block {
+  std::string unit;
+  Norm attention_norm;
+  Linear<T> qkv;
+  Linear<T> attention_out;
+  Norm mlp_norm;
+  Linear<T> up;
+  Linear<T> down;
+};
+
+/// A GPT-2's tensors under Hugging Face's names. Matrices are `T` and vectors fp32. Each block is a
+/// unit, and the root has the rest, with the token table that input and output share.
+template <keel::Element T>
+class Weights {
+ public:
+  keel::Parameters<T> params;
+  keel::Param<T> tokens;
+  keel::Param<T> positions;
+  std::vector<Block<T>> blocks;
+  Norm final_norm;
+
+  Weights(ModelOptions const& options, bool frozen)
+      : options_(options), frozen_(frozen), generator_(static_cast<unsigned>(options.seed)) {
+    int const width = options.config.width;
+    tokens = params.declare("wte.weight", {options.config.padded_vocabulary(), width},
+                            {.frozen = frozen});
+    positions = params.declare("wpe.weight", {options.config.positions, width}, {.frozen = frozen});
+    for (int layer = 0; layer < options.config.layers; ++layer) {
+      unit_ = "h." + std::to_string(layer);
+      blocks.push_back({unit_, norm(unit_ + ".ln_1"),
+                        linear(unit_ + ".attn.c_attn", width, 3 * width),
+                        linear(unit_ + ".attn.c_proj", width, width), norm(unit_ + ".ln_2"),
+                        linear(unit_ + ".mlp.c_fc", width, 4 * width),
+                        linear(unit_ + ".mlp.c_proj", 4 * width, width)});
+    }
+    unit_.clear();
+    final_norm = norm("ln_f");
+  }
+
+  /// From the file, or as GPT-2 starts. The token table's padding stays zero.
+  void fill(keel::TensorInit const& tensor) {
+    std::vector<std::int64_t> shape = tensor.shape.dims;
+    std::span<float> values = tensor.values;
+    if (tensor.name == "wte.weight") {
+      shape[0] = options_.config.vocabulary;
+      values = values.first(static_cast<std::size_t>(shape[0] * shape[1]));
+    }
+    if (options_.weights) {
+      read_weights(*options_.weights, tensor.name, shape, values);
+    } else if (shape.size() == 2) {
+      double const depth =
+          tensor.name.ends_with("c_proj.weight") ? 2.0 * options_.config.layers : 1;
+      std::normal_distribution<float> normal(0, static_cast<float>(0.02 / std::sqrt(depth)));
+      for (float& value : values) value = normal(generator_);
+    } else if (tensor.name.ends_with(".weight")) {
+      std::ranges::fill(values, 1.0F);
+    }
+  }
+
+ private:
+  keel::Param<float> vector(std::string const& name, int size) {
+    return params.template declare<float>(name, size,
+                                          {.decay = false, .frozen = frozen_, .unit = unit_});
+  }
+  Norm norm(std::string const& name) {
+    return {vector(name + ".weight", options_.config.width),
+            vector(name + ".bias", options_.config.width)};
+  }
+  Linear<T> linear(std::string const& name, int inputs, int outputs) {
+    return {inputs, outputs,
+            params.declare(name + ".weight", {inputs, outputs}, {.frozen = frozen_, .unit = unit_}),
+            vector(name + ".bias", outputs)};
+  }
+
+  ModelOptions options_;
+  bool frozen_;
+  std::mt19937 generator_;
+  std::string unit_;
+};
+
+/// The one engine type for each back end and precision: flags reach it as data.
+template <keel::Backend B, keel::Element T>
+using Engine = keel::Engine<B, T, keel::AdamW, keel::AnyScale, keel::AnySchedule, keel::ClipNorm>;
+
+}  // namespace gpt

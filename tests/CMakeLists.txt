@@ -1,0 +1,122 @@
+keel_require(Catch2)
+keel_require(nlohmann_json)
+if(catch2_SOURCE_DIR)
+  list(APPEND CMAKE_MODULE_PATH "${catch2_SOURCE_DIR}/contrib")
+endif()
+include(Catch)
+
+# The runner and the JSON reader are compiled once. Their own speed does not matter.
+add_library(test_support STATIC support/main.cpp support/reference.cpp)
+target_include_directories(test_support PUBLIC .)
+target_compile_definitions(test_support PRIVATE KEEL_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+target_compile_features(test_support PUBLIC cxx_std_20)
+target_compile_options(test_support PRIVATE -O0)
+target_link_libraries(test_support PUBLIC Catch2::Catch2 PRIVATE nlohmann_json::nlohmann_json keel_warnings)
+
+# keel_suite(<name> <source>...) builds <name>_tests, and makes each of its cases a test. The tags
+# [reference] and [large] become labels.
+function(keel_suite name)
+  keel_program(${name}_tests ${ARGN})
+  target_link_libraries(${name}_tests PRIVATE test_support)
+  set(device "")
+  if(name MATCHES "^cuda")
+    set(device "cuda")
+    add_dependencies(gpu_programs ${name}_tests)
+    target_compile_options(${name}_tests PRIVATE -Xcompiler=-O0)  # The work is the device's.
+  endif()
+  foreach(tag IN ITEMS "" reference large)
+    set(spec "[${tag}]")
+    if(tag STREQUAL "")
+      set(spec "~[reference]~[large]")
+    endif()
+    # One label, because discovery flattens lists. ctest matches labels as regular expressions.
+    string(JOIN "-" label ${device} ${tag})
+    if(label STREQUAL "")
+      set(label cpu)
+    endif()
+    catch_discover_tests(${name}_tests TEST_SPEC "${spec}" TEST_PREFIX "${name}:"
+      PROPERTIES SKIP_RETURN_CODE 4 LABELS ${label})
+  endforeach()
+endfunction()
+
+# These serve both back ends: see support/backend.hpp.
+set(ops_cases ops/cast_test.cpp ops/accumulate_test.cpp ops/grad_stats_test.cpp ops/update_test.cpp)
+set(train_cases
+  train/reference_test.cpp train/skip_test.cpp train/scale_test.cpp train/tensors_test.cpp
+  train/rate_test.cpp train/memory_test.cpp train/own_policy_test.cpp train/large_test.cpp)
+
+keel_unity(kernel_files kernel.cpp ${ops_cases} core/float16_test.cpp core/exact_sum_test.cpp
+  math/elementary_test.cpp cpu/isa_test.cpp)
+keel_suite(kernel ${kernel_files})
+
+keel_unity(train_files train.cpp ${train_cases} core/parameters_test.cpp policy/settings_test.cpp
+  policy/schedule_test.cpp)
+keel_suite(train ${train_files})
+
+set(engine_cases
+  engine/same_bits_test.cpp engine/accumulation_test.cpp engine/verdict_test.cpp
+  engine/borrowed_test.cpp engine/pass_test.cpp engine/start_test.cpp engine/peers_test.cpp)
+
+keel_unity(engine_files engine.cpp ${engine_cases} engine/memory_test.cpp engine/layout_test.cpp
+  policy/plan_test.cpp comm/launcher_test.cpp comm/rendezvous_test.cpp)
+keel_suite(engine ${engine_files})
+# The kernels are held to account elsewhere, and this halves the build.
+target_compile_options(engine_tests PRIVATE -O0)
+
+if(TARGET keel::mpi)
+  keel_program(mpi_tests comm/mpi_test.cpp)
+  target_link_libraries(mpi_tests PRIVATE test_support keel::mpi)
+  target_compile_options(mpi_tests PRIVATE -O0)
+  add_test(NAME "mpi:collectives" COMMAND ${KEEL_MPIRUN} 3 $<TARGET_FILE:mpi_tests> "[collectives]")
+  add_test(NAME "mpi:a frozen rank" COMMAND ${KEEL_MPIRUN} 3 $<TARGET_FILE:mpi_tests> "[frozen]")
+  add_test(NAME "mpi:past 2^31 bytes" COMMAND ${KEEL_MPIRUN} 2 $<TARGET_FILE:mpi_tests> "[large]")
+  set_tests_properties("mpi:a frozen rank" PROPERTIES TIMEOUT 120
+    PASS_REGULAR_EXPRESSION "failed on rank [02]: no answer within 3 s")
+  set_tests_properties("mpi:past 2^31 bytes" PROPERTIES LABELS large)
+endif()
+
+keel_suite(fast_math train/fast_math_test.cpp)
+target_compile_options(fast_math_tests PRIVATE -ffast-math)
+target_link_options(fast_math_tests PRIVATE -ffast-math)
+
+if(TARGET keel::cuda)
+  keel_unity(cuda_kernel_files kernel.cu ${ops_cases})
+  keel_suite(cuda_kernel ${cuda_kernel_files})
+
+  keel_unity(cuda_train_files train.cu ${train_cases} cuda/graph_test.cu cuda/pointer_test.cu)
+  keel_suite(cuda_train ${cuda_train_files})
+
+  keel_unity(cuda_fast_math_files fast_math.cu train/fast_math_test.cpp cuda/same_bits_test.cu)
+  keel_suite(cuda_fast_math ${cuda_fast_math_files})
+  target_compile_options(cuda_fast_math_tests PRIVATE --use_fast_math)
+
+  keel_program(step_traffic cuda/step_traffic.cu)
+  target_compile_options(step_traffic PRIVATE -Xcompiler=-O0)
+endif()
+
+if(TARGET keel::nccl)
+  keel_unity(cuda_engine_files engine.cu ${engine_cases})
+  keel_suite(cuda_engine ${cuda_engine_files})
+  target_link_libraries(cuda_engine_tests PRIVATE keel::nccl)
+
+  keel_program(engine_rank cuda/engine_rank.cu)
+  target_link_libraries(engine_rank PRIVATE keel::nccl)
+  target_compile_options(engine_rank PRIVATE -Xcompiler=-O0)
+endif()
+
+set(layer_cases
+  ops/softmax_test.cpp ops/norm_test.cpp ops/cross_entropy_test.cpp ops/layer_bits_test.cpp)
+keel_unity(layer_files layer.cpp ${layer_cases})
+keel_suite(layer ${layer_files})
+if(TARGET keel::cuda)
+  keel_unity(cuda_layer_files layer.cu ${layer_cases} cuda/layer_traffic_test.cu)
+  keel_suite(cuda_layer ${cuda_layer_files})
+  target_link_libraries(cuda_layer_tests PRIVATE ${CMAKE_DL_LIBS})  # For NVTX.
+endif()
+
+keel_suite(safetensors io/safetensors_test.cpp)
+target_link_libraries(safetensors_tests PRIVATE keel::safetensors)
+target_compile_options(safetensors_tests PRIVATE -O0)
+
+include(headers.cmake)
+add_subdirectory(compile_fail)

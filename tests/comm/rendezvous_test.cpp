@@ -1,0 +1,36 @@
+#include <unistd.h>
+
+#include <filesystem>
+#include <future>
+
+#include <keel/comm/rendezvous.hpp>
+
+#include "support/catch.hpp"
+
+namespace test {
+
+TEST_CASE("a rendezvous ignores stale files and gives up on a missing rank") {
+  auto const folder =
+      std::filesystem::temp_directory_path() / ("keel-rendezvous-" + std::to_string(getpid()));
+  std::filesystem::create_directories(folder);
+  auto const share = [&](int rank, std::string const& message, double seconds) {
+    return keel::detail::Rendezvous(folder / "id", {rank, 3}, seconds).share(message);
+  };
+  // A run in which the ranks miss each other leaves a request and its reply behind.
+  check_refused<keel::CommError>([&] { share(1, "???", 0.05); },
+                                 {"rank 1 waited 0.05 s", "for rank 0"});
+  check_refused<keel::CommError>([&] { share(0, "old", 0.05); }, {"for rank 1 (and 1 more)"});
+  REQUIRE(std::filesystem::exists(folder / "id.reply.1"));
+
+  auto early = std::async(std::launch::async, share, 1, "???", 60);
+  std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  auto root = std::async(std::launch::async, share, 0, "new", 60);
+  CHECK(share(2, "???", 60) == "new");
+  CHECK(early.get() == "new");
+  CHECK(root.get() == "new");
+  CHECK(std::filesystem::is_empty(folder));
+  std::filesystem::remove_all(folder);
+  check_refused<keel::CommError>([&] { share(1, "???", 1); }, {"cannot write", folder.string()});
+}
+
+}  // namespace test

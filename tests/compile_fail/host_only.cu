@@ -1,0 +1,32 @@
+#include <keel/keel.cuh>
+
+struct Rule {
+  double lr = 1;
+  static constexpr int slots = 0;
+  using Coefficients = float;
+
+  KEEL_HD Coefficients prepare(keel::RuleStep step) const { return static_cast<float>(step.lr); }
+
+  template <keel::math::Value V>
+#if !defined(HOST_ONLY_RULE)
+  KEEL_HD
+#endif
+  static void
+  apply(Coefficients rate, V& weight, V grad, V* /*slot*/) {
+    weight -= rate * grad;
+  }
+};
+
+struct Clip {
+#if !defined(HOST_ONLY_CLIP)
+  KEEL_HD
+#endif
+  double
+  clip_factor(keel::StepFacts const& /*facts*/) const {
+    return 1;
+  }
+};
+
+void step(cudaStream_t stream, keel::Parameters<float> const& params) {
+  keel::Optimizer{keel::Cuda{stream}, params, Rule{}, Clip{}}.step_async();
+}

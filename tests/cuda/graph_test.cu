@@ -1,0 +1,49 @@
+#include "support/model.hpp"
+
+namespace test {
+
+/// Ten steps with a schedule, a moving scale and one overflow.
+std::vector<char> run_ten_steps(bool captured) {
+  cudaStream_t const stream = backend().stream;
+  Single<half> const model(random_values<half>(5000, 1));
+  Array<float> const loss({0});
+  Full<half, keel::AdamW> opt{backend(), model.params,
+                              keel::DynamicScale{.initial = 8, .window = 3},
+                              keel::LinearDecay{.warmup = 2, .total = 12}};
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t replay = nullptr;
+  if (captured) {
+    REQUIRE(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal) == cudaSuccess);
+    opt.step_async(loss.data());
+    check_refused([&] { return opt.report(); }, {"cannot be captured"});
+    REQUIRE(cudaStreamEndCapture(stream, &graph) == cudaSuccess);
+    REQUIRE(cudaGraphInstantiateWithFlags(&replay, graph, 0) == cudaSuccess);
+  }
+  for (unsigned step = 0; step < 10; ++step) {
+    model.grads.set(random_values<half>(5000, step));
+    if (step == 4) model.grads.poke(4999, infinity());
+    if (step == 7) opt.set_lr(0.5);
+    loss.fill(static_cast<float>(step));
+    if (captured) {
+      REQUIRE(cudaGraphLaunch(replay, stream) == cudaSuccess);
+    } else {
+      opt.step_async(loss.data());
+    }
+  }
+  keel::StepReport const report = opt.report();
+  CHECK(report.updates == 9);
+  CHECK(report.skips == 1);
+  CHECK(report.loss == 9);
+  CHECK(report.next_loss_scale == 16);
+  if (captured) {
+    cudaGraphExecDestroy(replay);
+    cudaGraphDestroy(graph);
+  }
+  return tensor_state(opt);
+}
+
+TEST_CASE("a captured step replays as eager steps run") {
+  CHECK((run_ten_steps(true) == run_ten_steps(false)));
+}
+
+}  // namespace test

@@ -1,0 +1,116 @@
+#include <cmath>
+
+#include "support/engine.hpp"
+
+namespace test {
+
+/// Checks the gradient that the rule sees, on every rank under every strategy.
+void check_mean(int world, std::vector<Given> const& script, std::vector<double> const& expected,
+                keel::ClipNorm clip = unclipped, keel::AnyScale scale = {},
+                std::function<void(Seen const&)> const& check_more = {}) {
+  for (keel::Sharding const& sharding : strategies()) {
+    INFO(describe(sharding) << "world " << world);
+    auto const ranks = run_script(world, sharding, script, clip, scale);
+    for (Seen const& seen : ranks) {
+      for (std::size_t i = 0; i < expected.size(); ++i)
+        check_near(seen.gradient[i], expected[i], 5e-7);
+      CHECK(seen.calls == ranks[0].calls);
+      CHECK(seen.report.updates == 1);
+      if (check_more) check_more(seen);
+    }
+  }
+}
+
+TEST_CASE("micro-batches count by their valid tokens") {
+  for (int const world : {1, 2}) {
+    check_mean(world, {{{1}, 10, 3}, {{2}, 100, 14}}, {21.0 / 11}, unclipped, {},
+               [](Seen const& seen) {
+                 CHECK(seen.report.tokens == 110);
+                 CHECK(seen.report.samples == 2);
+                 CHECK(seen.report.loss == 13);
+               });
+  }
+}
+
+TEST_CASE("every micro-batch reaches the sum") {
+  check_mean(1, {{{1}}, {{2}}, {{3}}, {{4}}}, {2.5});
+  check_mean(2, {{{0}}, {{0}}, {{4}}, {{0}}}, {1});
+}
+
+TEST_CASE("bf16 gradients are summed in fp32") {
+  CHECK(run_script<bfloat16>(1, {}, std::vector<Given>(1024, {{1}}))[0].gradient[0] == 1);
+}
+
+TEST_CASE("a micro-batch with no tokens is left out whatever it holds") {
+  for (int const world : {1, 2}) {
+    check_mean(world, {{{not_a_number()}, 0, not_a_number()}, {{3}, 5, 7}}, {3}, unclipped, {},
+               [](Seen const& seen) { CHECK(seen.report.loss == 7); });
+  }
+}
+
+TEST_CASE("a batch with no tokens changes neither weights nor scale") {
+  for (keel::Sharding const& sharding : strategies()) {
+    for (Seen const& seen : run_script(2, sharding, {{{1}, 0}, {{1}, 0}}, unclipped,
+                                       keel::DynamicScale{.initial = 8, .window = 1})) {
+      CHECK(seen.report.cause == keel::Cause::empty_batch);
+      CHECK(seen.report.next_loss_scale == 8);
+      CHECK(seen.master[0] == 1);
+    }
+  }
+}
+
+TEST_CASE("fp16 pieces neither overflow nor underflow on their way to the mean") {
+  check_mean(8, std::vector<Given>(8, {{40000, 0x1p-24F}}), {40000, 0x1p-24});
+}
+
+TEST_CASE("the norm covers each owned element once and unscaled") {
+  std::vector<float> gradient(8192);
+  gradient.front() = 3;
+  gradient.back() = 4;
+  std::vector<double> clipped(gradient.size());
+  clipped.front() = 0.6;
+  clipped.back() = 0.8;
+  check_mean(2, {{gradient}, {gradient}}, clipped, {.max_norm = 1}, keel::StaticScale{.value = 64},
+             [](Seen const& seen) { CHECK(seen.report.grad_norm == 5); });
+}
+
+TEST_CASE("ranks with no elements or no work keep step with the rest") {
+  Seen const alone = run_script(1, {}, {{{2, 3, 6}}})[0];
+  check_mean(8, {{{2, 3, 6}}}, {2, 3, 6}, unclipped, {}, [&](Seen const& seen) {
+    CHECK(seen.report.grad_norm == 7);
+    CHECK(seen.master == alone.master);
+  });
+}
+
+TEST_CASE("one collective of one size carries the verdict of any model") {
+  std::string const record =
+      keel::detail::concat("all_gather:", sizeof(keel::detail::StepRecord), " ");
+  for (std::size_t const count : {1U, 300000U}) {
+    std::string const calls = run_script(2, {2}, {{std::vector<float>(count)}})[0].calls;
+    CHECK(calls.find(record) != std::string::npos);
+    CHECK(calls.find(record) == calls.rfind(record));
+  }
+}
+
+TEST_CASE("an indivisible batch takes each sample once") {
+  auto const ranks = on_ranks(4, [](Rank& rank) {
+    keel::Parameters<half> params;
+    params.declare("w", 5, {.unit = "layer"});
+    TestEngine<half> engine{rank.backend, params, rank.comm, keel::Zero3{},
+                            keel::LockedGlobalBatch{.samples = 37, .micro = 2}};
+    engine.initialize([](keel::TensorInit const& /*tensor*/) {});
+    for (keel::MicroBatch const& batch : engine.micro_batches())
+      engine.begin(batch, batch.count).finish(1);
+    std::int64_t const own = engine.window().share_samples();
+    std::int64_t const all = engine.step().samples;
+    return std::tuple(own, all, rank.comm.notes->calls, engine.warnings().at(0));
+  });
+  for (std::size_t i = 0; auto const& [own, all, calls, warning] : ranks) {
+    CHECK(own == std::vector<int>{10, 10, 9, 8}[i++]);
+    CHECK(all == 37);
+    CHECK(calls == std::get<2>(ranks[0]));
+    check_mentions(warning, {"1 of 4 ranks", "1, 19"});
+  }
+}
+
+}  // namespace test

@@ -1,0 +1,104 @@
+#include "support/engine.hpp"
+
+namespace test {
+
+/// Two updates of borrowed tensors with a backward that adds. Returns the user's arrays, end to
+/// end.
+std::vector<std::vector<float>> run_borrowed(int world, keel::Sharding sharding) {
+  sharding.bucket_elements = 1;
+  return on_ranks(world, [&](Rank& rank) {
+    constexpr std::int64_t count = 30001;
+    auto const seed = static_cast<unsigned>(rank.number);
+    half* const narrow = rank.hold(random_values<half>(count + 1, seed)) + 1;
+    float* const narrow_grads = rank.hold(std::vector<float>(count));
+    float* const wide = rank.hold(random_values<float>(99, seed));
+    float* const wide_grads = rank.hold(std::vector<float>(99));
+    half* const frozen = rank.hold(random_values<half>(5, seed));
+    keel::Parameters<half> params;
+    params.add("narrow", narrow, narrow_grads, count);
+    params.add("wide", wide, wide_grads, 99);
+    params.add("frozen", frozen, nullptr, 5, {.frozen = true});
+    TestEngine<half> engine{rank.backend, params, rank.comm, sharding,
+                            keel::LockedGlobalBatch{.samples = 4}};
+    engine.set_lr(rank.hold<float>({0.125}));
+    while (engine.attempts() < 2) {
+      for (keel::MicroBatch const& batch : engine.micro_batches()) {
+        auto const pass = engine.begin(batch, 1);
+        keel::accumulate(rank.backend, narrow_grads, narrow, count,
+                         static_cast<double>(batch.index) - 1);
+        keel::accumulate(rank.backend, wide_grads, narrow, 99);
+        pass.finish(1);
+      }
+      engine.step_async();
+    }
+    std::vector<float> all = rank.read(narrow, count);
+    for (auto const& part :
+         {rank.read(wide, 99), rank.read(frozen, 5), rank.read(narrow_grads, count)}) {
+      all.insert(all.end(), part.begin(), part.end());
+    }
+    return all;
+  });
+}
+
+TEST_CASE("borrowed tensors train alike on any number of ranks and are left with zero gradients") {
+  std::vector<float> const alone = run_borrowed(1, {})[0];
+  REQUIRE(std::abs(alone[0] - random_values<half>(2, 0)[1]) > 0.1);
+  REQUIRE(std::all_of(alone.end() - 30001, alone.end(), [](float x) { return x == 0; }));
+  for (keel::Sharding const& sharding : strategies(1)) {
+    INFO(describe(sharding));
+    // These sums are exact, so the plain reduction gives the same bits too.
+    for (auto const& rank : run_borrowed(3, sharding)) CHECK(same_bits(rank, alone));
+  }
+}
+
+TEST_CASE("only tensors with a gradient on some rank are updated") {
+  for (keel::Sharding const& sharding : strategies()) {
+    INFO(describe(sharding));
+    auto const ranks = on_ranks(2, [&](Rank& rank) {
+      keel::Parameters<half> params;
+      auto const frozen = params.declare("frozen", 1, {.frozen = true});
+      auto const unused = params.declare("unused", 1);
+      auto const once = params.declare("once", 1);
+      TestEngine<half> engine{
+          rank.backend, params, rank.comm, sharding, keel::AdamW{.lr = 0.25, .weight_decay = 0},
+          unclipped};
+      engine.initialize([](keel::TensorInit const& tensor) { tensor.values[0] = 1; });
+      for (bool const warm_up : {true, false}) {
+        auto const pass = engine.begin(engine.micro_batches().at(0), 1);
+        if (warm_up) rank.write(pass.grad(unused), {1});
+        if (rank.number == 1) rank.write(pass.grad(once), {2});
+        pass.finish(1);
+        engine.step();
+      }
+      std::vector<float> seen;
+      engine.evaluate(1, [&](std::int64_t /*i*/, keel::Pass& pass) {
+        for (auto const tensor : {frozen, unused, once})
+          seen.push_back(rank.read(pass.weights(tensor), 1)[0]);
+        return keel::BatchLoss{0.0, 0};
+      });
+      return seen;
+    });
+    for (auto const& seen : ranks) CHECK(seen == std::vector<float>{1, 0.75, 0.5});
+  }
+}
+
+TEST_CASE("a borrowed tensor can sit a pass out") {
+  auto const weights = on_ranks(1, [](Rank& rank) {
+    half* const data = rank.hold<half>({1, 1, 0, 0});
+    keel::Parameters<half> params;
+    params.add("resting", data, data + 2, 1);
+    params.add("decaying", data + 1, data + 3, 1);
+    TestEngine<half> engine{rank.backend, params, rank.comm,
+                            keel::AdamW{.lr = 0.5, .weight_decay = 1}};
+    rank.write(data, {4, 4});
+    engine.refresh_masters();
+    auto const pass = engine.begin(engine.micro_batches().at(0), 1);
+    pass.mark_unused("resting");
+    pass.finish(1);
+    engine.step();
+    return rank.read(data, 2);
+  });
+  CHECK(weights[0] == std::vector<float>{4, 2});
+}
+
+}  // namespace test

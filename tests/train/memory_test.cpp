@@ -1,0 +1,90 @@
+#include <memory_resource>
+
+#include "support/model.hpp"
+
+namespace test {
+
+/// Counts what it lends, and lends it dirty.
+class CountingMemory : public std::pmr::memory_resource {
+ public:
+  std::size_t held = 0;
+  int allocations = 0;
+
+ private:
+  void* do_allocate(std::size_t bytes, std::size_t /*alignment*/) override {
+    held += bytes;
+    ++allocations;
+    void* const data = device().allocate(bytes, keel::detail::Lifetime::state);
+    device().upload(data, std::vector<char>(bytes, '\xff').data(), bytes);
+    return data;
+  }
+  void do_deallocate(void* data, std::size_t bytes, std::size_t /*alignment*/) override {
+    held -= bytes;
+    device().deallocate(data, bytes, keel::detail::Lifetime::state);
+  }
+  [[nodiscard]] bool do_is_equal(memory_resource const& other) const noexcept override {
+    return this == &other;
+  }
+};
+
+TEST_CASE("state comes from the user's allocator in the size that was promised") {
+  Single<half> const model(std::vector<half>(5000, 1));
+  model.grads.fill(1);
+  CountingMemory memory;
+  Backend lending = backend();
+  lending.memory = &memory;
+  {
+    Plain<half, keel::AdamW> first{lending, model.params};
+    auto opt = std::move(first);
+    opt.step();
+    check_near(opt.master("w")[4999], 1 - 1e-3 - 1e-5, 1e-6);
+    CHECK(memory.allocations == 1);
+    CHECK(memory.held == keel::state_bytes(model.params));
+    CHECK(memory.held == opt.state_bytes());
+  }
+  CHECK(memory.held == 0);
+}
+
+TEST_CASE("state holds only the arrays that rule and type need") {
+  constexpr int count = 1 << 20;
+  Tensor<half> const narrow(std::vector<half>(count, 0));
+  Tensor<float> const wide(std::vector<float>(count, 0));
+  keel::Parameters<half> with_master;
+  keel::Parameters<half> without;
+  keel::Parameters<half> frozen;
+  narrow.add_to(with_master, "w");
+  wide.add_to(without, "w");
+  narrow.add_to(frozen, "w", {.frozen = true});
+  auto const check_bytes = [&](std::size_t bytes, double each) {
+    check_near(static_cast<double>(bytes) / count, each, 0, 0.02);
+  };
+  check_bytes(keel::state_bytes(with_master), 12);
+  check_bytes(keel::state_bytes(without), 8);
+  check_bytes(keel::state_bytes(frozen), 0);
+  check_bytes(keel::state_bytes(with_master, keel::Lion{}), 8);
+  check_bytes(keel::state_bytes(with_master, keel::Sgd{.momentum = 0.9}), 8);
+  check_bytes(keel::state_bytes(with_master, keel::Sgd{}), 4);
+  check_bytes(keel::state_bytes(without, keel::Sgd{}), 0);
+}
+
+TEST_CASE("the visited state is all that a run needs to go back") {
+  Single<half> const model({1, 2});
+  Full<half, keel::AdamW> opt{backend(), model.params, keel::DynamicScale{.window = 2},
+                              keel::LinearDecay{.total = 9}};
+  model.grads.fill(300);
+  opt.step();
+  std::vector<std::pair<void*, std::vector<char>>> snapshot;
+  opt.visit_state([&](keel::StateArray const& a) {
+    snapshot.emplace_back(a.data,
+                          keel::detail::fetch(device(), static_cast<char*>(a.data), a.bytes));
+  });
+  std::string const report = to_string(opt.step());
+  auto const state = tensor_state(opt);
+
+  opt.step();
+  for (auto const& [data, bytes] : snapshot) device().upload(data, bytes.data(), bytes.size());
+  CHECK(to_string(opt.step()) == report);
+  CHECK((tensor_state(opt) == state));
+}
+
+}  // namespace test
