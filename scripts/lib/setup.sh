@@ -1,0 +1,48 @@
+# shellcheck shell=bash
+# Shared by the scripts: moves to the repository's root, and installs what is missing.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/../.." || exit
+
+cores=$(getconf _NPROCESSORS_ONLN)
+export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$cores}
+export CTEST_PARALLEL_LEVEL=${CTEST_PARALLEL_LEVEL:-$cores}
+
+if command -v ccache > /dev/null; then
+  export CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache
+fi
+
+# install_packages PACKAGE...: installs the Debian packages that are missing, saying so first. Where it
+# cannot, it says what is missing and goes on, and CMake downloads the libraries.
+install_packages() {
+  command -v apt-get > /dev/null || return 0
+  local package missing=() as_root=()
+  for package in "$@"; do
+    dpkg-query -W -f='${Status}' "$package" 2> /dev/null | grep -q 'ok installed' || missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+  ((EUID == 0)) || as_root=(sudo)
+  echo "Installing with apt-get: ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq || true
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" > /dev/null ||
+    echo "Could not install ${missing[*]}; going on without." >&2
+}
+
+# install_toolchain [PACKAGE...]: a compiler, CMake and make, and the packages.
+install_toolchain() {
+  local packages=("$@")
+  command -v "${CXX:-c++}" > /dev/null || packages+=(g++)
+  command -v cmake > /dev/null || packages+=(cmake)
+  command -v make > /dev/null || packages+=(make)
+  install_packages "${packages[@]}"
+  if ! command -v cmake > /dev/null; then
+    echo "keel needs CMake 3.25 or later and a C++20 compiler; install them and try again." >&2
+    exit 1
+  fi
+}
+
+# What the release preset needs.
+install_for_release() {
+  install_toolchain catch2 libbenchmark-dev nlohmann-json3-dev libopenmpi-dev openmpi-bin \
+    libopenblas-dev python3
+}
