@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include <keel/core/cause.hpp>
 #include <keel/core/error.hpp>
 
 namespace keel {
@@ -23,19 +24,6 @@ struct GradStats {
 struct ListStats {
   GradStats total;
   std::vector<GradStats> tensors;
-};
-
-/// What was wrong with a step. Later releases may add causes.
-enum class Cause : std::uint8_t {
-  none,
-  non_finite_loss,      ///< The forward pass failed, which no loss scale can mend.
-  non_finite_gradient,  ///< The only cause that lowers a dynamic scale.
-  gradient_too_large,   ///< Finite, but past what the rule's arithmetic can hold.
-  rejected,             ///< A detector of the user's refused the step.
-  invalid_rate,         ///< The learning rate was negative or not finite. Fatal.
-  non_finite_update,    ///< Some elements had no finite result and kept their state. Fatal.
-  empty_batch,          ///< No rank had a valid token.
-  replicas_differ,      ///< The ranks' copies of the weights have drifted apart. Fatal.
 };
 
 namespace detail {
@@ -86,7 +74,7 @@ inline std::string describe_cause(StepReport const& r) {
   if (r.rank >= 0) tensor += concat(" on rank ", r.rank);
   std::string const place = r.index >= 0 ? concat(tensor, " at index ", r.index) : tensor;
   switch (r.cause) {
-    case Cause::none:
+    default:
       break;
     case Cause::non_finite_loss:
       return concat("the loss is ", r.loss, ", so the forward pass failed");
@@ -112,7 +100,7 @@ inline std::string describe_cause(StepReport const& r) {
 
 inline char const* remedy(Cause cause) {
   switch (cause) {
-    case Cause::none:
+    default:
       break;
     case Cause::non_finite_loss:
       return "No loss scale can mend that: look for activations that outgrow their format, and for "

@@ -5,23 +5,12 @@
 #include <memory>
 #include <string>
 
+#include <keel/policy/any_scale.hpp>
 #include <keel/policy/describe.hpp>
 #include <keel/policy/plan.hpp>
 
 // Models whose kind is chosen at run time, so that flags and files do not multiply optimizer types.
 namespace keel {
-
-/// Any of keel's scale policies. A fixed scale is a dynamic one with no room to move.
-struct AnyScale : DynamicScale {
-  AnyScale(DynamicScale const& policy) : DynamicScale(policy) {}
-  AnyScale(StaticScale const& policy)
-      : DynamicScale{.initial = policy.value, .floor = policy.value, .cap = policy.value} {
-    policy.validate();
-  }
-  AnyScale(NoScale /*policy*/ = {}) : AnyScale(StaticScale{}) {}
-
-  [[nodiscard]] std::string describe() const { return detail::describe(DynamicScale{*this}); }
-};
 
 /// Any of keel's schedules.
 class AnySchedule {
@@ -112,6 +101,6 @@ class AnyBatchSize {
   std::shared_ptr<Interface const> held_;
 };
 
-static_assert(ScalePolicy<AnyScale> && Schedule<AnySchedule> && BatchSizePolicy<AnyBatchSize>);
+static_assert(Schedule<AnySchedule> && BatchSizePolicy<AnyBatchSize>);
 
 }  // namespace keel

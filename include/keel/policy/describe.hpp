@@ -1,39 +1,18 @@
 #pragma once
 
-#include <concepts>
 #include <cstdint>
-#include <initializer_list>
 #include <string>
 #include <string_view>
-#include <typeinfo>
-#include <utility>
 
 #include <keel/policy/batch_size.hpp>
 #include <keel/policy/clip.hpp>
+#include <keel/policy/lines.hpp>
 #include <keel/policy/rules.hpp>
-#include <keel/policy/scale.hpp>
 #include <keel/policy/schedule.hpp>
 #include <keel/policy/sharding.hpp>
 
-// Settings as lines of text, so that ranks can compare theirs and name the one that differs.
+// The settings of rules, schedules and plans. See lines.hpp.
 namespace keel::detail {
-
-inline std::string lines(std::string_view type,
-                         std::initializer_list<std::pair<char const*, Part>> settings) {
-  std::string text;
-  for (auto const& [name, value] : settings) text += join({type, ".", name, " = ", value, "\n"});
-  return text;
-}
-
-/// A user's policy may say what it holds in `describe()`. Otherwise only its type is compared.
-template <std::copyable P>
-std::string describe(P const& policy) {
-  if constexpr (requires { policy.describe(); }) {
-    return concat(std::string(policy.describe()), "\n");
-  } else {
-    return concat("the policy ", typeid(P).name(), "\n");
-  }
-}
 
 template <AdamSettings R>
 std::string describe_adam(std::string_view type, R const& r) {
@@ -57,18 +36,6 @@ inline std::string describe(Lion const& r) {
       {{"lr", r.lr}, {"beta1", r.beta1}, {"beta2", r.beta2}, {"weight_decay", r.weight_decay}});
 }
 
-inline std::string describe(StaticScale const& s) {
-  return lines("StaticScale", {{"value", s.value}});
-}
-inline std::string describe(DynamicScale const& s) {
-  return lines("DynamicScale", {{"initial", s.initial},
-                                {"window", s.window},
-                                {"hysteresis", s.hysteresis},
-                                {"floor", s.floor},
-                                {"cap", s.cap},
-                                {"growth", s.growth},
-                                {"backoff", s.backoff}});
-}
 inline std::string describe(ClipNorm const& c) {
   return lines("ClipNorm", {{"max_norm", c.max_norm}});
 }

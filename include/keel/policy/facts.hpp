@@ -15,6 +15,18 @@ struct StepFacts {
   std::int64_t non_finite = 0;
   double loss_scale = 1;     ///< The scale that these gradients carry.
   std::int64_t updates = 0;  ///< Steps applied before this one.
+  std::int64_t step = 1;     ///< This step's number, as its report gives it.
+  /// The largest finite magnitude as the model stored it, scale included. In an engine it covers
+  /// each micro-batch's gradients that come within 1/32 of their format's limit.
+  double max_stored = 0;
+};
+
+/// What a state's optional `fields(field)` calls with the name of each member, so that a checkpoint
+/// stores numbers by name and not the state's bytes.
+template <class F>
+concept FieldVisitor = requires(F field, double real, std::int64_t count) {
+  field("name", real);
+  field("name", count);
 };
 
 namespace detail {

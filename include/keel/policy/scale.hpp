@@ -1,16 +1,17 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 
-#include <keel/core/report.hpp>
-#include <keel/math/scalar.hpp>
-#include <keel/policy/facts.hpp>
+#include <keel/policy/lines.hpp>
+#include <keel/policy/stepped_scale.hpp>
 
 namespace keel {
 
-/// Chooses the next loss scale. `observe` runs after every step's verdict. Whatever `scale` returns
-/// is held within [2^-126, 2^126], where a float and its reciprocal are both normal.
+/// Chooses the next loss scale. `observe` runs after every verdict, with `Cause::none` if the step
+/// is applied. Whatever `scale` returns is held within [2^-126, 2^126], where a float and its
+/// reciprocal are both normal. An optional `bool exhausted(state)` ends the run.
 template <class P>
 concept ScalePolicy = detail::Stateful<P> &&
                       requires(P const policy, typename P::State state, StepFacts const facts) {
@@ -20,11 +21,35 @@ concept ScalePolicy = detail::Stateful<P> &&
 
 namespace detail {
 
-inline constexpr double min_scale = 0x1p-126;
-inline constexpr double max_scale = 0x1p126;
-
 inline void check_scale(std::string_view name, double value) {
   check_setting(name, value, value >= min_scale && value <= max_scale, "between 2^-126 and 2^126");
+}
+
+inline void check_scale_range(std::string_view type, double initial, double floor, double cap) {
+  check_scale(concat(type, ".floor"), floor);
+  check_scale(concat(type, ".cap"), cap);
+  check_setting(concat(type, ".initial"), initial, initial >= floor && initial <= cap,
+                concat("between its floor (", floor, ") and its cap (", cap, ")"));
+}
+
+/// The settings that every stepped policy has, under the names of `DynamicScale`.
+inline void check_stepped(std::string_view type, double initial, SteppedScale const& rule) {
+  check_scale_range(type, initial, rule.floor, rule.cap);
+  check_at_least(concat(type, ".window"), rule.window, 1);
+  check_at_least(concat(type, ".hysteresis"), rule.hysteresis, 1);
+  check_setting(concat(type, ".growth"), rule.growth, rule.growth > 1, "above 1");
+  check_setting(concat(type, ".backoff"), rule.backoff,
+                rule.backoff > 0 && rule.backoff < rule.divisor, "between 0 and 1");
+}
+
+KEEL_DETAIL_ANY_SPACE
+template <ScalePolicy P>
+KEEL_HD bool exhausted(P const& policy, typename P::State const& state) {
+  if constexpr (requires { policy.exhausted(state); }) {
+    return policy.exhausted(state);
+  } else {
+    return false;
+  }
 }
 
 }  // namespace detail
@@ -33,6 +58,7 @@ inline void check_scale(std::string_view name, double value) {
 struct NoScale {
   using State = detail::NoState;
 
+  [[nodiscard]] static char const* name() { return "NoScale"; }
   [[nodiscard]] static State start() { return {}; }
   [[nodiscard]] KEEL_HD static double scale(State /*state*/) { return 1; }
   KEEL_HD static void observe(State& /*state*/, StepFacts const& /*facts*/, Cause /*cause*/) {}
@@ -44,6 +70,8 @@ struct StaticScale {
 
   using State = detail::NoState;
 
+  [[nodiscard]] static char const* name() { return "StaticScale"; }
+  [[nodiscard]] std::string describe() const { return detail::lines(name(), {{"value", value}}); }
   void validate() const { detail::check_scale("StaticScale.value", value); }
   [[nodiscard]] static State start() { return {}; }
   [[nodiscard]] KEEL_HD double scale(State /*state*/) const { return value; }
@@ -61,34 +89,32 @@ struct DynamicScale {
   double growth = 2;
   double backoff = 0.5;
 
-  struct State {
-    double scale;
-    std::int64_t clean_steps;
-    std::int64_t overflows;
-  };
+  using State = detail::SteppedScale::State;
 
-  void validate() const {
-    using detail::check_setting;
-    detail::check_scale("DynamicScale.floor", floor);
-    detail::check_scale("DynamicScale.cap", cap);
-    check_setting("DynamicScale.initial", initial, initial >= floor && initial <= cap,
-                  detail::concat("between its floor (", floor, ") and its cap (", cap, ")"));
-    detail::check_at_least("DynamicScale.window", window, 1);
-    detail::check_at_least("DynamicScale.hysteresis", hysteresis, 1);
-    check_setting("DynamicScale.growth", growth, growth > 1, "above 1");
-    check_setting("DynamicScale.backoff", backoff, backoff > 0 && backoff < 1, "between 0 and 1");
+  [[nodiscard]] KEEL_HD detail::SteppedScale rule() const {
+    return {.floor = floor,
+            .cap = cap,
+            .growth = growth,
+            .backoff = backoff,
+            .window = window,
+            .hysteresis = hysteresis};
   }
 
-  [[nodiscard]] State start() const { return {initial, 0, 0}; }
-  [[nodiscard]] KEEL_HD static double scale(State const& state) { return state.scale; }
-
+  [[nodiscard]] static char const* name() { return "DynamicScale"; }
+  [[nodiscard]] std::string describe() const {
+    return detail::lines(name(), {{"initial", initial},
+                                  {"window", window},
+                                  {"hysteresis", hysteresis},
+                                  {"floor", floor},
+                                  {"cap", cap},
+                                  {"growth", growth},
+                                  {"backoff", backoff}});
+  }
+  void validate() const { detail::check_stepped(name(), initial, rule()); }
+  [[nodiscard]] State start() const { return rule().start(initial); }
+  [[nodiscard]] KEEL_HD double scale(State const& state) const { return rule().scale(state); }
   KEEL_HD void observe(State& state, StepFacts const& /*facts*/, Cause cause) const {
-    if (cause == Cause::non_finite_gradient) {
-      state.clean_steps = 0;
-      if (++state.overflows >= hysteresis) state.scale = math::max(state.scale * backoff, floor);
-    } else if (cause == Cause::none && ++state.clean_steps >= window) {
-      state = {math::min(state.scale * growth, cap), 0, 0};
-    }
+    rule().observe(state, cause);
   }
 };
 

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstdint>
+
+#include <keel/core/config.hpp>
+
+namespace keel {
+
+/// What was wrong with a step. Later releases may add causes.
+enum class Cause : std::uint8_t {
+  none,
+  scale_too_high,       ///< Gradients overflowed under a loss scale above 1.
+  non_finite_gradient,  ///< Gradients are not finite although no scale magnifies them.
+  non_finite_loss,      ///< The forward pass failed, which no loss scale can mend.
+  non_finite_probe,     ///< A probed tensor was not finite, though loss and gradients were.
+  corrupt_weights,      ///< A weight was not finite before the step. Fatal.
+  loss_spike,
+  norm_spike,
+  divergence,          ///< The loss has climbed for many steps. The step is applied.
+  underflow,           ///< The largest gradient of a format was subnormal. The step is applied.
+  empty_batch,         ///< No rank had a valid token.
+  gradient_too_large,  ///< Finite, but past what the rule's arithmetic can hold.
+  rejected,            ///< A detector of the user's refused the step.
+  invalid_rate,        ///< The learning rate was negative or not finite. Fatal.
+  non_finite_update,   ///< Some elements had no finite result and kept their state. Fatal.
+  replicas_differ,     ///< The ranks' copies of the weights have drifted apart. Fatal.
+};
+
+/// Whether the gradients were at fault for not being finite: what lowers a dynamic scale.
+KEEL_HD constexpr bool overflowed(Cause cause) {
+  return cause == Cause::scale_too_high || cause == Cause::non_finite_gradient;
+}
+
+/// The enumerator's name.
+constexpr char const* name_of(Cause cause) {
+  switch (cause) {
+    case Cause::none:
+      return "none";
+    case Cause::scale_too_high:
+      return "scale_too_high";
+    case Cause::non_finite_gradient:
+      return "non_finite_gradient";
+    case Cause::non_finite_loss:
+      return "non_finite_loss";
+    case Cause::non_finite_probe:
+      return "non_finite_probe";
+    case Cause::corrupt_weights:
+      return "corrupt_weights";
+    case Cause::loss_spike:
+      return "loss_spike";
+    case Cause::norm_spike:
+      return "norm_spike";
+    case Cause::divergence:
+      return "divergence";
+    case Cause::underflow:
+      return "underflow";
+    case Cause::empty_batch:
+      return "empty_batch";
+    case Cause::gradient_too_large:
+      return "gradient_too_large";
+    case Cause::rejected:
+      return "rejected";
+    case Cause::invalid_rate:
+      return "invalid_rate";
+    case Cause::non_finite_update:
+      return "non_finite_update";
+    case Cause::replicas_differ:
+      return "replicas_differ";
+  }
+  return "unknown";
+}
+
+namespace detail {
+
+/// Whether a step with this cause is applied all the same.
+KEEL_HD constexpr bool lets_through(Cause cause) {
+  return cause == Cause::none || cause == Cause::divergence || cause == Cause::underflow;
+}
+
+/// Whether a weight that is not finite could be behind this cause.
+KEEL_HD constexpr bool suspects_weights(Cause cause) {
+  return overflowed(cause) || cause == Cause::non_finite_loss || cause == Cause::non_finite_probe;
+}
+
+}  // namespace detail
+}  // namespace keel
