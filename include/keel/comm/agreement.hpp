@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
@@ -21,6 +22,23 @@ std::string text_of_rank(Link<B>& link, std::string text, int rank) {
   text.resize(size);
   link.host_broadcast(std::span<char>(text), rank);
   return text;
+}
+
+/// Every rank's text, in a number of collectives that does not grow with the world.
+template <Backend B>
+std::vector<std::string> all_texts(Link<B>& link, std::string const& mine) {
+  using Block = std::array<char, 256>;
+  std::vector<std::size_t> const sizes = link.host_all_gather(mine.size());
+  std::vector<std::string> texts(sizes.size());
+  for (std::size_t at = 0, longest = std::ranges::max(sizes); at < longest; at += sizeof(Block)) {
+    Block block{};
+    if (at < mine.size()) mine.copy(block.data(), block.size(), at);
+    std::vector<Block> const blocks = link.host_all_gather(block);
+    for (std::size_t rank = 0; rank < sizes.size(); ++rank)
+      if (at < sizes[rank])
+        texts[rank].append(blocks[rank].data(), least(sizeof(Block), sizes[rank] - at));
+  }
+  return texts;
 }
 
 /// Refuses, on every rank and with the same words, lines that are not the same on all.

@@ -16,12 +16,13 @@ namespace detail {
 /// The loops, loads and stores of a back end. Each back end specialises it, with these members
 /// besides the ones that `Backend` checks:
 ///
-///   store(T* to, T value)                   one write, in order with other work, without waiting
-///   stats<T>(table, chunks, record)         gradient statistics; `chunks` may be null
-///   elementwise(table, op, tally)           runs a `RowOp` over every element; `tally` may be null
-///   write_and_measure(table, op, record)    an `elementwise` that writes fp32 gradients, and their
-///   `stats` decide(task, count)                     task.once(), then task.each(i) for i below
-///   `count`
+///   store(T* to, T value)             one write, in order with other work, without waiting
+///   stats<T>(table, chunks, record)   gradient statistics; `chunks` may be null
+///   elementwise(table, op, tally)     runs a `RowOp` over every element; `tally` may be null
+///   write_and_measure(table, op, record, tally)
+///                                     an `elementwise` that writes fp32 gradients, and their
+///                                     `stats`
+///   decide(task, count)               task.once(), then task.each(i) for i below `count`
 template <class B>
 class Device;
 

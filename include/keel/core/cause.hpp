@@ -82,5 +82,10 @@ KEEL_HD constexpr bool suspects_weights(Cause cause) {
   return overflowed(cause) || cause == Cause::non_finite_loss || cause == Cause::non_finite_probe;
 }
 
+/// Whether the largest gradient is the one to look at.
+KEEL_HD constexpr bool blames_peak(Cause cause) {
+  return cause == Cause::gradient_too_large || cause == Cause::norm_spike;
+}
+
 }  // namespace detail
 }  // namespace keel

@@ -15,7 +15,7 @@ namespace keel {
 
 struct TensorOptions {
   bool decay = true;       ///< Whether the rule's weight decay applies.
-  bool frozen = false;     ///< A frozen tensor is never read or written, and holds no state.
+  bool frozen = false;     ///< No step reads or writes a frozen tensor, and it holds no state.
   std::string group = {};  ///< The `Group` whose settings it uses; empty for the optimizer's own.
   /// The layer that an `Engine` lends a declared tensor with. The empty name is the root unit,
   /// which is open for a whole pass: the place for a tensor that several layers use.

@@ -22,6 +22,20 @@ struct Fault {
   [[nodiscard]] KEEL_HD bool is_nan() const { return (~word & 1U) != 0; }
 };
 
+/// The highest key so far and the lowest micro-batch that has it, packed so that the largest word
+/// leads and zero is none.
+struct Leader {
+  std::uint64_t word;
+
+  KEEL_HD KEEL_INLINE void offer(std::uint32_t key, std::int64_t batch) {
+    word = greatest(word, std::uint64_t{key} << 32 | ~static_cast<std::uint32_t>(batch));
+  }
+  [[nodiscard]] KEEL_HD std::uint32_t key() const { return static_cast<std::uint32_t>(word >> 32); }
+  [[nodiscard]] KEEL_HD std::int64_t batch() const {
+    return word != 0 ? std::int64_t{~static_cast<std::uint32_t>(word)} : -1;
+  }
+};
+
 /// What one chunk of gradients holds. Sum and peak cover its finite values.
 struct alignas(16) ChunkStats {
   static constexpr std::uint16_t no_fault = 0xffff;
@@ -102,15 +116,23 @@ struct GradRecord {
   }
 };
 
-/// What an elementwise pass counts: what an update could not store as computed, or a hash.
-/// All-zero bytes are the empty tally.
+/// What an elementwise pass counts: what an update could not store as computed, what the pieces of
+/// a sum held, or a hash. All-zero bytes are the empty tally.
 struct Tally {
   std::uint64_t saturated;
   std::uint64_t rejected;
   Fault first_rejected;
   std::uint64_t checksum;
+  Leader peak;
 
-  [[nodiscard]] KEEL_HD bool empty() const { return (saturated | rejected | checksum) == 0; }
+  [[nodiscard]] KEEL_HD bool empty() const {
+    return (saturated | rejected | checksum | peak.word) == 0;
+  }
+
+  KEEL_HD KEEL_INLINE void reject(std::int64_t position) {
+    ++rejected;
+    first_rejected.word = greatest(first_rejected.word, Fault::at(position, false).word);
+  }
 
   KEEL_DETAIL_ANY_SPACE
   template <Combine C = PlainCombine>
@@ -119,6 +141,7 @@ struct Tally {
     C::add(rejected, other.rejected);
     C::add(checksum, other.checksum);
     C::max(first_rejected.word, other.first_rejected.word);
+    C::max(peak.word, other.peak.word);
   }
 };
 

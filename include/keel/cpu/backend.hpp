@@ -81,16 +81,19 @@ class Device<Cpu> {
 
   /// Chunk by chunk, so that the statistics read only the first-level cache.
   template <RowOp Op>
-  void write_and_measure(Table<Segment> const& table, Op const& op, GradRecord* record) const {
-    share_table(cpu_.threads, table, record,
-                [&](Segment const& segment, std::int64_t begin, std::int64_t end, GradRecord& sum) {
-                  Tally unused{};
+  void write_and_measure(Table<Segment> const& table, Op const& op, GradRecord* record,
+                         Tally* tally) const {
+    Measured total{};
+    share_table(cpu_.threads, table, &total,
+                [&](Segment const& segment, std::int64_t begin, std::int64_t end, Measured& sum) {
                   for (std::int64_t at = begin; at < end; at += chunk_size) {
                     std::int64_t const stop = least(at + chunk_size, end);
-                    op(segment, CpuLoop{cpu_.isa, at, stop, unused});
-                    dispatch(cpu_.isa, StatsTask<float>{segment, at, stop, nullptr, sum});
+                    op(segment, CpuLoop{cpu_.isa, at, stop, sum.tally});
+                    dispatch(cpu_.isa, StatsTask<float>{segment, at, stop, nullptr, sum.record});
                   }
                 });
+    record->merge(total.record);
+    if (tally != nullptr) tally->merge(total.tally);
   }
 
   template <DecisionTask Task>
@@ -100,6 +103,16 @@ class Device<Cpu> {
   }
 
  private:
+  struct Measured {
+    GradRecord record;
+    Tally tally;
+
+    void merge(Measured const& other) {
+      record.merge(other.record);
+      tally.merge(other.tally);
+    }
+  };
+
   [[nodiscard]] std::pmr::memory_resource& resource(Lifetime lifetime) const {
     bool const users = cpu_.memory != nullptr && lifetime != Lifetime::scratch;
     return users ? *cpu_.memory : *std::pmr::new_delete_resource();

@@ -42,7 +42,7 @@ struct ElementTask {
   /// Computes two registers before it commits either, and commits both or neither. Otherwise a
   /// commit's instructions clog the processor's scheduler as they wait for a root and a quotient.
   template <InstructionSet A>
-  KEEL_INLINE static bool run_pair(B const& local, std::int64_t i) {
+  KEEL_INLINE bool run_pair(B const& local, std::int64_t i) const {
     // A pair of AVX2 or NEON registers is within a cache line's length, so one prefetch serves
     // both.
     using Second = std::conditional_t<(A::width > 8), Prefetching<A>, A>;
@@ -53,16 +53,16 @@ struct ElementTask {
     bool accepted = local.accepts(a);
     accepted &= local.accepts(b);
     if (!accepted) return false;
-    local.commit(first, a);
-    local.commit(second, b);
+    commit(local, first, a, tally);
+    commit(local, second, b, tally);
     return true;
   }
 
   template <InstructionSet A>
-  KEEL_INLINE static bool run_single(B const& local, std::int64_t i) {
+  KEEL_INLINE bool run_single(B const& local, std::int64_t i) const {
     auto const pending = local.compute(Access<A>{i});
     if (!local.accepts(pending)) return false;
-    local.commit(Access<A>{i}, pending);
+    commit(local, Access<A>{i}, pending, tally);
     return true;
   }
 };

@@ -134,9 +134,10 @@ class Device<Cuda> {
   }
 
   template <RowOp Op>
-  void write_and_measure(Table<Segment> const& table, Op const& op, GradRecord* record) const {
+  void write_and_measure(Table<Segment> const& table, Op const& op, GradRecord* record,
+                         Tally* tally) const {
     launch("accumulation", stats_kernel<WriteChunk<Op>>, grid(stats_shape, table.chunks),
-           stats_shape.threads, cuda_.stream, table, {op}, nullptr, record);
+           stats_shape.threads, cuda_.stream, table, {op, tally}, nullptr, record);
   }
 
   template <RowOp Op>

@@ -23,7 +23,7 @@ struct WarpLoop {
       if (tile + WarpTile::elements <= end) {
         Access<WarpTile> const io{tile};
         if (auto const pending = body.compute(io); body.accepts(pending)) {
-          body.commit(io, pending);
+          commit(body, io, pending, tally);
           continue;
         }
       }
@@ -36,6 +36,19 @@ struct WarpLoop {
   }
 };
 
+/// Adds the tallies of a block's threads to `total`, if there is one. All of them call.
+template <int Threads>
+__device__ KEEL_INLINE void merge_tallies(Tally tally, Tally* total) {
+  if (total == nullptr || __syncthreads_and(tally.empty()) != 0) return;
+  using BlockReduce = cub::BlockReduce<Tally, Threads>;
+  __shared__ typename BlockReduce::TempStorage storage;
+  tally = BlockReduce(storage).Reduce(tally, [](Tally a, Tally const& b) {
+    a.merge(b);
+    return a;
+  });
+  if (threadIdx.x == 0) total->merge<AtomicCombine>(tally);
+}
+
 /// A warp takes a chunk at a time, so thousands of small tensors cost no more than one large one.
 template <RowOp Op>
 __global__ void __launch_bounds__(elementwise_shape.threads)
@@ -47,15 +60,7 @@ __global__ void __launch_bounds__(elementwise_shape.threads)
     std::int64_t const begin = (chunk - row.first_chunk) * chunk_size;
     op(row, WarpLoop{begin, least(begin + chunk_size, row.count), tally});
   }
-
-  if (total == nullptr || __syncthreads_and(tally.empty()) != 0) return;
-  using BlockReduce = cub::BlockReduce<Tally, elementwise_shape.threads>;
-  __shared__ typename BlockReduce::TempStorage storage;
-  tally = BlockReduce(storage).Reduce(tally, [](Tally a, Tally const& b) {
-    a.merge(b);
-    return a;
-  });
-  if (threadIdx.x == 0) total->merge<AtomicCombine>(tally);
+  merge_tallies<elementwise_shape.threads>(tally, total);
 }
 
 }  // namespace keel::detail

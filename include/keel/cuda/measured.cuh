@@ -2,11 +2,12 @@
 
 #include <cstdint>
 
+#include <keel/cuda/elementwise.cuh>
 #include <keel/cuda/stats.cuh>
 
 namespace keel::detail {
 
-/// Runs an `Assign` to floats over a chunk, and takes statistics of the values while they are still
+/// Runs a `PieceSum` over a chunk, and takes statistics of the values while they are still
 /// in registers. A tile is two lines of the statistics' order, in the same lanes.
 struct MeasuringLoop {
   using is_body_loop = void;
@@ -14,6 +15,7 @@ struct MeasuringLoop {
   std::int64_t begin;
   int count;
   ChunkStats& stats;
+  Tally& tally;
 
   template <Body B>
   __device__ KEEL_INLINE void operator()(B const& body) const {
@@ -21,14 +23,13 @@ struct MeasuringLoop {
     int done = 0;
     for (; done + WarpTile::elements <= count; done += WarpTile::elements) {
       Access<WarpTile> const io{begin + done};
-      auto const value = body.compute(io);
-      body.commit(io, value);
-      auto const word = [&](int i) { return __float_as_uint(value.floats.lane[i]); };
+      auto const pending = body.compute(io);
+      commit(body, io, pending, tally);
+      auto const word = [&](int i) { return __float_as_uint(pending.total.floats.lane[i]); };
       columns.add({word(0), word(1), word(2), word(3)});
       columns.add({word(4), word(5), word(6), word(7)});
     }
-    Tally unused{};
-    for (int i = done + lane_id(); i < count; i += warp_threads) body.one({begin + i}, unused);
+    for (int i = done + lane_id(); i < count; i += warp_threads) body.one({begin + i}, tally);
     __syncwarp();
 
     float const* const chunk = body.to + begin;
@@ -44,13 +45,17 @@ struct MeasuringLoop {
 template <RowOp Op>
 struct WriteChunk {
   Op op;
+  Tally* total;
+  Tally tally = {};
 
   __device__ KEEL_INLINE ChunkStats operator()(Segment const& segment, std::int64_t offset,
-                                               int count) const {
+                                               int count) {
     ChunkStats stats;
-    op(segment, MeasuringLoop{offset, count, stats});
+    op(segment, MeasuringLoop{offset, count, stats, tally});
     return stats;
   }
+
+  __device__ KEEL_INLINE void finish() const { merge_tallies<stats_shape.threads>(tally, total); }
 };
 
 }  // namespace keel::detail

@@ -13,10 +13,24 @@ __device__ void this_rule_needs_KEEL_HD(Rule const& rule, Lanes<Scalar>& value) 
   Rule::apply(rule.prepare(RuleStep{}), value, value, &value);
 }
 
+template <OverflowDetector D>
+__device__ Cause this_detector_needs_KEEL_HD(D const& detector, typename D::State& state,
+                                             StepFacts const& facts) {
+  if constexpr (requires { typename D::Others; }) {
+    this_detector_needs_KEEL_HD(detector.first, state.first, facts);
+    this_detector_needs_KEEL_HD(detector.others, state.others, facts);
+  }
+  return Finding(detector.inspect(state, facts)).cause;
+}
+
 template <PolicySet P>
 __device__ double this_policy_needs_KEEL_HD(typename P::JudgeSet const& judges, Progress<P>& state,
                                             StepFacts const& facts) {
-  judges.scale.observe(state.scale, facts, judges.detector.inspect(state.detector, facts));
+  judges.scale.observe(state.scale, facts,
+                       this_detector_needs_KEEL_HD(judges.detector, state.detector, facts));
+  if constexpr (requires { judges.scale.exhausted(state.scale); }) {
+    if (judges.scale.exhausted(state.scale)) return 0;
+  }
   return judges.scale.scale(state.scale) * judges.clip.clip_factor(facts) *
          judges.schedule.rate_factor(facts.updates);
 }

@@ -157,6 +157,7 @@ __global__ void __launch_bounds__(stats_shape.threads)
     }
   }
 
+  if constexpr (requires { measure.finish(); }) measure.finish();
   __syncthreads();
   if (threadIdx.x < GradRecord::parts) {
     total->merge_part<AtomicCombine>(record, static_cast<int>(threadIdx.x));

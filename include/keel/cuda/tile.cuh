@@ -63,6 +63,13 @@ struct WarpTile : Portable<8> {
     return __any_sync(whole_warp, Portable::any_above(x, limit)) != 0;
   }
 
+  __device__ KEEL_INLINE static std::uint64_t team_max(std::uint64_t word) {
+    KEEL_DETAIL_UNROLL
+    for (int step = 1; step < warp_threads; step *= 2)
+      word = greatest<std::uint64_t>(word, __shfl_xor_sync(whole_warp, word, step));
+    return word;
+  }
+
   template <Element T>
   __device__ KEEL_INLINE static V load(T const* tile) {
     if (!is_pack_aligned(tile)) {

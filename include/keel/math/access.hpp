@@ -57,6 +57,14 @@ concept Body = requires(B const body, Access<Scalar> io, Tally& tally) {
   body.one(io, tally);
 };
 
+/// Commits a register, and shows it to the body's optional `note`.
+KEEL_DETAIL_ANY_SPACE
+template <Body B, ElementAccess Io, std::copyable Pending>
+KEEL_HD KEEL_INLINE void commit(B const& body, Io io, Pending const& pending, Tally& tally) {
+  body.commit(io, pending);
+  if constexpr (requires { body.note(io, pending, tally); }) body.note(io, pending, tally);
+}
+
 /// A back end's loop over part of a row.
 template <class L>
 concept BodyLoop = requires { typename L::is_body_loop; };

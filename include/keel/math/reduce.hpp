@@ -6,24 +6,78 @@
 
 namespace keel::detail {
 
-/// Adds weighted pieces to an fp32 sum, one after another, so that the order is fixed.
+template <int Width>
+KEEL_HD inline void note_piece(Floats<Width> const& values, std::int64_t batch, Tally& tally) {
+  std::uint32_t peak = 0;
+  for (float const value : values.lane) {
+    std::uint32_t const magnitude = magnitude_bits(value);
+    if (magnitude >= infinity_bits) {
+      tally.reject(batch);
+    } else {
+      peak = greatest(peak, magnitude);
+    }
+  }
+  tally.peak.offer(peak, batch);
+}
+
+/// The `Body` that adds weighted pieces to an fp32 sum, one after another, so that the order is
+/// fixed. It notes which piece holds the largest value, and the first that is not finite.
 template <Element G>
 struct PieceSum {
-  float const* sum;  ///< Null to start from zero.
+  template <math::Value V>
+  struct Pending {
+    V total;
+    V peak;
+  };
+
+  float* to;
+  bool fresh;  ///< Whether to start from zero.
   G const* pieces;
   std::int64_t stride;
   float const* weights;
   int count;
+  std::int64_t first_batch;
 
-  template <ElementAccess Io>
-  KEEL_HD KEEL_INLINE typename Io::Value operator()(Io io) const {
-    typename Io::Value total = 0.0F;
-    if (sum != nullptr) total = io.load(sum);
+  KEEL_DETAIL_ANY_SPACE
+  template <ElementAccess Io, math::Value V = typename Io::Value>
+  [[nodiscard]] KEEL_HD KEEL_INLINE Pending<V> compute(Io io) const {
+    Pending<V> next{0.0F, 0.0F};
+    if (!fresh) next.total = io.load(to);
     for (int i = 0; i < count; ++i) {
       // A piece with no tokens is left out, not multiplied by zero: it may hold NaN.
-      if (weights[i] != 0) total = math::fma(weights[i], io.load(pieces + i * stride), total);
+      if (weights[i] == 0) continue;
+      V const piece = io.load(pieces + i * stride);
+      next.total = math::fma(weights[i], piece, next.total);
+      next.peak = V(V::arithmetic::peak(next.peak.floats, piece.floats));
     }
-    return total;
+    return next;
+  }
+
+  template <math::Value V>
+  KEEL_HD KEEL_INLINE static bool accepts(Pending<V> const& /*next*/) {
+    return true;
+  }
+
+  template <ElementAccess Io>
+  KEEL_HD KEEL_INLINE void commit(Io io, Pending<typename Io::Value> const& next) const {
+    io.store(to, next.total);
+  }
+
+  /// A new peak is rare after the first few registers, so the pieces are seldom read again.
+  KEEL_DETAIL_ANY_SPACE
+  template <ElementAccess Io, math::Value V>
+  KEEL_HD KEEL_INLINE void note(Io io, Pending<V> const& next, Tally& tally) const {
+    if (!V::arithmetic::any_above(next.peak.floats, tally.peak.key())) return;
+    for (int i = 0; i < count; ++i) {
+      if (weights[i] != 0) note_piece(io.load(pieces + i * stride).floats, first_batch + i, tally);
+    }
+    // Lanes that each kept their own peak would find a new one many times as often.
+    if constexpr (requires { V::arithmetic::team_max(tally.peak.word); })
+      tally.peak.word = V::arithmetic::team_max(tally.peak.word);
+  }
+
+  KEEL_HD KEEL_INLINE void one(Access<Scalar> io, Tally& tally) const {
+    detail::commit(*this, io, compute(io), tally);
   }
 };
 
@@ -40,6 +94,7 @@ struct AddPieces {
   std::int64_t stride;
   float const* weights;
   int count;
+  std::int64_t first_batch = 0;  ///< The micro-batch of the first piece.
 
   template <BodyLoop Loop>
   KEEL_HD KEEL_INLINE void operator()(Segment const& segment, Loop const& loop) const {
@@ -54,10 +109,8 @@ struct AddPieces {
   KEEL_DETAIL_ANY_SPACE
   template <Element G, BodyLoop Loop>
   KEEL_HD KEEL_INLINE void run(float* to, Loop const& loop) const {
-    loop(Assign<float, PieceSum<G>>{
-        to,
-        {fresh ? nullptr : to, static_cast<G const*>(pieces) + (to - sums), stride, weights,
-         count}});
+    loop(PieceSum<G>{to, fresh, static_cast<G const*>(pieces) + (to - sums), stride, weights, count,
+                     first_batch});
   }
 };
 

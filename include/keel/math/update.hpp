@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include <keel/math/access.hpp>
+#include <keel/math/scan.hpp>
 #include <keel/math/transfer.hpp>
 
 namespace keel {
@@ -69,6 +70,7 @@ struct TensorSettings {
 struct Decision {
   Multiplier multiplier;
   bool apply = false;
+  bool scan = false;  ///< On a skip, whether to look for weights that are not finite.
 };
 
 template <UpdateRule Rule, StatePolicy State, Element W, Element G>
@@ -125,7 +127,7 @@ struct UpdateBody {
     auto const next = apply_rule<true>(io);
     if (zero_grads) io.store(grads, 0.0F);
     if (next.exceeds(largest_bits(DType::f32))) {
-      tally.merge({0, 1, Fault::at(origin + io.index, false), 0});
+      tally.reject(origin + io.index);
       return;
     }
     auto const limit = bit_cast<float>(std::uint32_t{weight_limit});
@@ -205,6 +207,7 @@ struct DecidedUpdate {
 
   template <BodyLoop Loop>
   KEEL_HD KEEL_INLINE void operator()(Segment const& segment, Loop const& loop) const {
+    if (decision->scan) ScanWeights<T>{}(segment, loop);
     if (!tensors[segment.tensor].active) return;
     if (std::same_as<Grad, float> || segment.grad_type == DType::f32) {
       run<float>(segment, loop);

@@ -23,6 +23,12 @@ using Counters = std::map<std::string, std::string, std::less<>>;
 template <class T>
 concept Counter = std::same_as<T, double> || std::same_as<T, std::int64_t>;
 
+/// Refuses a saved count that further steps could overflow.
+inline void check_counter(std::string_view what, std::int64_t count) {
+  if (count < 0 || count > std::int64_t{1} << 62)
+    refuse(what, " was saved as ", count, ", which is not between 0 and 2^62");
+}
+
 /// The `FieldVisitor` that writes fields under a prefix, with digits that read back exactly.
 struct WriteFields {
   Counters& counters;

@@ -5,7 +5,7 @@
 
 #include <keel/core/backend.hpp>
 #include <keel/math/stats.hpp>
-#include <keel/policy/resolve.hpp>
+#include <keel/policy/progress.hpp>
 
 namespace keel {
 
@@ -34,47 +34,61 @@ struct Number {
 
 namespace detail {
 
-/// What lasts from step to step, besides per-tensor state.
-template <PolicySet P>
-struct Progress {
-  Outcome outcome;  ///< Of the last step. It holds the counters and the next loss scale.
-  Fault fault;      ///< The last step's first non-finite gradient.
-  std::int32_t peak_tensor;
-  Tally tally;  ///< Of the last update.
-  typename P::Scale::State scale;
-  typename P::Detector::State detector;
-
-  [[nodiscard]] KEEL_HD bool halted() const { return outcome.fatal || tally.rejected > 0; }
-};
-
 /// All that a step keeps in the back end's memory, besides per-tensor state.
 template <PolicySet P>
 struct Control {
   Progress<P> progress;
   Number user_rate;
   GradRecord record;  ///< Empty between steps.
+  ProbeFault probe;   ///< Of the coming step.
   Decision decision;
   double base_rate;    ///< The rate of tensors in no group, before the schedule.
   double rate_factor;  ///< The schedule's.
 };
 
-/// A policy's scale as the float that the user multiplies by.
-KEEL_HD inline float usable_scale(double scale) {
-  if (!math::is_finite(scale)) return static_cast<float>(max_scale);
-  return static_cast<float>(math::min(math::max(scale, double{min_scale}), double{max_scale}));
-}
-
 KEEL_HD inline bool usable_rate(double rate) {
   return math::is_finite(rate) && rate >= 0 && rate <= max_coefficient;
 }
 
-/// What is known of a step besides its gradients.
+/// What is known of a step besides its gradients' record.
 struct Evidence {
   double loss = 0;
   bool has_loss = false;
+  ProbeFault const* probe = nullptr;
   double weight = 1;          ///< What the gradients are to be divided by, besides the loss scale.
+  double max_stored = 0;      ///< Of the gradients as the model left them.
   Cause cause = Cause::none;  ///< A verdict that is already settled.
 };
+
+KEEL_HD constexpr bool is_fatal(Cause cause) {
+  return cause == Cause::invalid_rate || cause == Cause::non_finite_update ||
+         cause == Cause::corrupt_weights || cause == Cause::replicas_differ;
+}
+
+/// Writes a verdict and its facts into the outcome, and advances the counters.
+KEEL_HD inline void conclude(Outcome& outcome, StepFacts const& facts, Finding const& finding) {
+  bool const apply = lets_through(finding.cause);
+  outcome.tries = outcome.action == Action::retry ? outcome.tries + 1 : 1;
+  outcome.action = Action::none;
+  outcome.cause = finding.cause;
+  outcome.updated = apply;
+  outcome.attempts = facts.step;
+  outcome.updates += apply ? 1 : 0;
+  outcome.skips += apply ? 0 : 1;
+  outcome.skips_in_a_row = apply ? 0 : outcome.skips_in_a_row + 1;
+  outcome.has_loss = facts.has_loss;
+  outcome.loss = facts.loss;
+  outcome.non_finite = facts.non_finite;
+  outcome.zero_gradients = facts.non_finite == 0 && facts.max_grad == 0;
+  outcome.grad_norm = facts.grad_norm;
+  outcome.max_grad = facts.max_grad;
+  outcome.loss_scale = outcome.next_loss_scale;
+  outcome.usual = finding.usual;
+  outcome.adopted = finding.adopted;
+  if (apply) outcome.rising_since = finding.rising_since;
+  if (finding.cause == Cause::divergence)
+    outcome.diverged_at = finding.rising_since > 0 ? finding.rising_since : facts.step;
+}
 
 /// Reaches a step's verdict and advances the policies. It is a function of its arguments alone.
 KEEL_DETAIL_ANY_SPACE
@@ -93,47 +107,43 @@ KEEL_HD KEEL_INLINE void decide(typename P::JudgeSet const& judges, std::int64_t
   facts.max_grad = record.max_abs() / divisor;
   facts.non_finite = static_cast<std::int64_t>(record.non_finite);
   facts.updates = outcome.updates;
+  facts.step = progress.finished() + 1;
+  facts.max_stored = evidence.max_stored;
 
-  control.rate_factor = judges.schedule.rate_factor(facts.updates);
+  control.rate_factor = judges.schedule.rate_factor(facts.updates) * outcome.rate_cut;
   double const rate = control.base_rate * control.rate_factor;
   Cause cause = evidence.cause;
   if (cause == Cause::none)
     cause = usable_rate(rate) && usable_rate(control.rate_factor) ? NonFinite::inspect({}, facts)
                                                                   : Cause::invalid_rate;
-  if (cause == Cause::none) cause = judges.detector.inspect(progress.detector, facts);
+  if (cause == Cause::none && evidence.probe->batch) cause = Cause::non_finite_probe;
   double clip = cause == Cause::none ? judges.clip.clip_factor(facts) : 1.0;
   if (clip < 0) clip = 0;  // A negative factor would climb the loss.
   if (cause == Cause::none &&
       (!math::is_finite(clip) || facts.max_grad * clip > max_gradient<typename P::Rule>())) {
     cause = Cause::gradient_too_large;
   }
-  judges.scale.observe(progress.scale, facts, cause);
+  // Last, so that the detector learns only from steps which nothing else would skip.
+  Finding finding = cause;
+  if (cause == Cause::none) finding = judges.detector.inspect(progress.detector, facts);
+  outcome.underflow = facts.non_finite == 0 && record.underflows(evidence.weight);
+  if (finding.cause == Cause::none && outcome.underflow) finding.cause = Cause::underflow;
 
-  bool const apply = cause == Cause::none;
-  control.decision = {Multiplier::of(clip / divisor), apply};
+  bool const apply = lets_through(finding.cause);
+  judges.scale.observe(progress.scale, facts, apply ? Cause::none : finding.cause);
+  control.decision = {Multiplier::of(clip / divisor), apply, suspects_weights(finding.cause)};
   progress.fault = record.first_fault;
   progress.peak_tensor = record.peak_tensor();
   progress.tally = {};
+  progress.probe = *evidence.probe;
 
-  outcome.cause = cause;
-  outcome.updated = apply;
-  outcome.attempts += 1;
-  outcome.updates += apply ? 1 : 0;
-  outcome.skips += apply ? 0 : 1;
-  outcome.skips_in_a_row = apply ? 0 : outcome.skips_in_a_row + 1;
-  outcome.fatal = cause == Cause::invalid_rate || cause == Cause::non_finite_update ||
-                  cause == Cause::replicas_differ || outcome.skips_in_a_row >= skip_budget;
-  outcome.has_loss = facts.has_loss;
-  outcome.loss = facts.loss;
-  outcome.non_finite = facts.non_finite;
-  outcome.zero_gradients = facts.non_finite == 0 && facts.max_grad == 0;
-  outcome.underflow = facts.non_finite == 0 && record.underflows(evidence.weight);
-  outcome.grad_norm = facts.grad_norm;
-  outcome.max_grad = facts.max_grad;
+  conclude(outcome, facts, finding);
+  outcome.fatal = is_fatal(finding.cause) || outcome.skips_in_a_row >= skip_budget ||
+                  exhausted(judges.scale, progress.scale);
   outcome.clip_factor = clip;
   outcome.lr = rate;
-  outcome.loss_scale = outcome.next_loss_scale;
-  outcome.next_loss_scale = usable_scale(judges.scale.scale(progress.scale));
+  progress.follow_scale(judges);
+  progress.history.add(outcome);
 }
 
 /// The middle of a step, as a task for a back end: the verdict, then each tensor's coefficients.
@@ -154,11 +164,13 @@ struct DecideTask {
   KEEL_HD KEEL_INLINE void once() const {
     if (control->progress.halted()) {
       // The failing step's report stays, for the host to raise however late it looks.
-      control->decision.apply = false;
+      control->decision = {};
     } else {
-      judge(control->record, {loss.read(), loss.given});
+      judge(control->record,
+            {loss.read(), loss.given, &control->probe, 1, control->record.max_abs()});
     }
     control->record = {};
+    control->probe = {};
   }
 
   KEEL_DETAIL_ANY_SPACE

@@ -16,8 +16,8 @@ struct StepFacts {
   double loss_scale = 1;     ///< The scale that these gradients carry.
   std::int64_t updates = 0;  ///< Steps applied before this one.
   std::int64_t step = 1;     ///< This step's number, as its report gives it.
-  /// The largest finite magnitude as the model stored it, scale included. In an engine it covers
-  /// each micro-batch's gradients that come within 1/32 of their format's limit.
+  /// The largest finite magnitude as the model stored it, scale included: in an engine, of any
+  /// micro-batch.
   double max_stored = 0;
 };
 

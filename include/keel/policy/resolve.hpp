@@ -10,6 +10,7 @@
 #include <keel/policy/batch_size.hpp>
 #include <keel/policy/clip.hpp>
 #include <keel/policy/detector.hpp>
+#include <keel/policy/recovery.hpp>
 #include <keel/policy/rules.hpp>
 #include <keel/policy/scale.hpp>
 #include <keel/policy/schedule.hpp>
@@ -22,6 +23,11 @@ namespace keel {
 struct Options {
   bool zero_grads = false;         ///< Clear gradients in the update pass, on skipped steps too.
   std::int64_t skip_budget = 100;  ///< The run ends with an error at this many skips in a row.
+};
+
+/// Turns on the probes that `probes()` lends. Without it, their calls compile to nothing.
+struct Probing {
+  std::int64_t capacity = 1024;  ///< The most names.
 };
 
 /// The rule's settings for the tensors whose `TensorOptions::group` is `name`.
@@ -47,6 +53,8 @@ enum class Kind : std::uint8_t {
   sharding,
   batch_size,
   communicator,
+  recovery,
+  probing,
   options,
   group
 };
@@ -69,6 +77,8 @@ consteval Kind kind_of() {
   if (ShardingStrategy<P>) return Kind::sharding;
   if (BatchSizePolicy<P>) return Kind::batch_size;
   if (RankGroup<P>) return Kind::communicator;
+  if (RecoveryPolicy<P>) return Kind::recovery;
+  if (std::same_as<P, Probing>) return Kind::probing;
   if (std::same_as<P, Options>) return Kind::options;
   return is_group<P> ? Kind::group : Kind::none;
 }
@@ -105,11 +115,12 @@ auto communicator_for(Args const&... args) {
 // A class of its own, so that the compiler's message shows the type at fault.
 template <class P>
 struct CheckKind : std::true_type {
-  static_assert(kind_of<P>() != Kind::none,
-                "keel: this type is no policy. Pass an UpdateRule, ScalePolicy, OverflowDetector, "
-                "ClipPolicy, Schedule, StatePolicy, ShardingStrategy, BatchSizePolicy, "
-                "communicator, Options or Group. If it is meant to be one, "
-                "static_assert that concept on it to see what it lacks.");
+  static_assert(
+      kind_of<P>() != Kind::none,
+      "keel: this type is no policy. Pass an UpdateRule, ScalePolicy, OverflowDetector, "
+      "ClipPolicy, Schedule, StatePolicy, ShardingStrategy, BatchSizePolicy, "
+      "RecoveryPolicy, communicator, Probing, Options or Group. If it is meant to be one, "
+      "static_assert that concept on it to see what it lacks.");
   static_assert(UpdateRule<P> + ScalePolicy<P> + OverflowDetector<P> + ClipPolicy<P> +
                         Schedule<P> <=
                     1,
@@ -123,7 +134,8 @@ struct CheckPack : std::bool_constant<(CheckKind<Ps>::value && ...)> {
                 "keel: two update rules. Keep one, and use keel::Group for other settings of it.");
   static_assert(count_kind<Kind::state, Ps...> <= 1, "keel: two state policies. Keep one.");
   static_assert(count_kind<Kind::scale, Ps...> <= 1, "keel: two scale policies. Keep one.");
-  static_assert(count_kind<Kind::detector, Ps...> <= 1, "keel: two overflow detectors. Keep one.");
+  static_assert(count_kind<Kind::detector, Ps...> <= 1,
+                "keel: two overflow detectors. Join them with keel::AnyOf.");
   static_assert(count_kind<Kind::clip, Ps...> <= 1, "keel: two clip policies. Keep one.");
   static_assert(count_kind<Kind::schedule, Ps...> <= 1,
                 "keel: two schedules. Keep one: each has its own warm-up setting.");
@@ -131,6 +143,9 @@ struct CheckPack : std::bool_constant<(CheckKind<Ps>::value && ...)> {
   static_assert(count_kind<Kind::batch_size, Ps...> <= 1,
                 "keel: two batch size policies. Keep one.");
   static_assert(count_kind<Kind::communicator, Ps...> <= 1, "keel: two communicators. Keep one.");
+  static_assert(count_kind<Kind::recovery, Ps...> <= 1,
+                "keel: two recovery policies. keel::Recovery holds both a Retry and a Rollback.");
+  static_assert(count_kind<Kind::probing, Ps...> <= 1, "keel: two keel::Probing. Keep one.");
   static_assert(count_kind<Kind::options, Ps...> <= 1,
                 "keel: two keel::Options. Put the settings in one.");
 };
@@ -220,6 +235,21 @@ struct Resolve {
                         typename Find<Kind::detector, Ps..., NonFinite>::type,
                         typename Find<Kind::clip, Ps..., NoClip>::type,
                         typename Find<Kind::schedule, Ps..., ConstantRate>::type>;
+
+  // These two stay outside `type`, so that they multiply no kernel.
+  using Recovery = typename Find<Kind::recovery, Ps..., NoRecovery>::type;
+  static constexpr bool probing = count_kind<Kind::probing, Ps...> > 0;
+
+  template <class... Args>
+  static Recovery recovery_from(Args const&... args) {
+    auto const given = pick<Kind::recovery>(args..., Recovery{});
+    static_assert(std::same_as<decltype(given), Recovery const> &&
+                      (probing || count_kind<Kind::probing, Args...> == 0),
+                  "keel: a recovery policy or keel::Probing is not one that the type names. Add it "
+                  "to the template arguments, or let them be deduced.");
+    validate(given);
+    return given;
+  }
 };
 
 }  // namespace detail

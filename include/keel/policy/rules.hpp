@@ -107,6 +107,7 @@ struct AdamW {
   static constexpr int slots = 2;
   using Coefficients = detail::AdamCoefficients;
 
+  [[nodiscard]] static char const* name() { return "AdamW"; }
   void validate() const { detail::check_adam("AdamW", *this); }
 
   [[nodiscard]] KEEL_HD Coefficients prepare(RuleStep step) const {
@@ -130,6 +131,7 @@ struct Adam {
   static constexpr int slots = 2;
   using Coefficients = detail::AdamCoefficients;
 
+  [[nodiscard]] static char const* name() { return "Adam"; }
   void validate() const { detail::check_adam("Adam", *this); }
 
   [[nodiscard]] KEEL_HD Coefficients prepare(RuleStep step) const {
@@ -161,6 +163,7 @@ struct Sgd {
 
   [[nodiscard]] int slots_used() const { return momentum != 0 ? 1 : 0; }
 
+  [[nodiscard]] static char const* name() { return "Sgd"; }
   void validate() const {
     detail::check_coefficient("Sgd.lr", lr);
     detail::check_beta("Sgd.momentum", momentum);
@@ -198,6 +201,7 @@ struct Lion {
     float decay;
   };
 
+  [[nodiscard]] static char const* name() { return "Lion"; }
   void validate() const {
     detail::check_coefficient("Lion.lr", lr);
     detail::check_beta("Lion.beta1", beta1);

@@ -10,7 +10,8 @@
 #include <vector>
 
 #include <keel/comm/single_rank.hpp>
-#include <keel/train/engine_core.hpp>
+#include <keel/train/engine_memory.hpp>
+#include <keel/train/engine_state.hpp>
 
 namespace keel {
 
@@ -35,6 +36,7 @@ template <Backend B, Element T, class... Policies>
 class Engine {
   using Resolved = typename detail::Resolve<Policies...>::type;
   using Core = detail::EngineCore<B, detail::Native<T>, Resolved>;
+  using Extras = detail::Extras<B, Policies...>;
 
  public:
   using rule_type = typename Resolved::Rule;
@@ -48,8 +50,19 @@ class Engine {
   Engine(B backend, Parameters<T> const& params, Settings const&... settings)
       : core_(std::make_unique<Core>(
             backend, detail::communicator_for<B>(settings..., SingleRank{}), tensors_of(params),
-            [&] {
-              return detail::EngineSettings<Resolved>::from(tensors_of(params), settings...);
+            [&] { return detail::EngineSettings<Resolved>::from(tensors_of(params), settings...); },
+            [&](typename Core::Parts& parts) {
+              auto const bytes = [&] {
+                return parts.updater.with_step([&](auto& step) {
+                  detail::ShardPlan const& plan = parts.shards.plan;
+                  return detail::snapshot_bytes<detail::Native<T>, Resolved>(
+                      step.segments(), step.tensors(), step.groups(), plan.stage == 0, plan.rank,
+                      plan.world);
+                });
+              };
+              extras_.build(parts.shards.link.main(), &parts.ledger.own()->probe,
+                            parts.updater.loss_scale_ptr(), bytes, settings...);
+              return Extras::signature(settings...);
             })) {}
 
   /// Collective. Gives declared tensors their values, one at a time in declared order, so that the
@@ -70,13 +83,32 @@ class Engine {
   [[nodiscard]] std::vector<MicroBatch> micro_batches() const { return core_->window().share; }
 
   /// Starts a pass. `tokens` is the number of terms in its mean loss; with none, it is left out.
-  Pass begin(MicroBatch const& batch, std::int64_t tokens) { return core_->begin(batch, tokens); }
+  Pass begin(MicroBatch const& batch, std::int64_t tokens) {
+    extras_.attend(tokens > 0 ? batch.index : -1);
+    return core_->begin(batch, tokens);
+  }
 
-  /// Collective. Ends the update and moves on to the next samples, whether or not it is applied. On
-  /// CUDA without offload it waits only for the step before.
+  /// The engine's `Probes`, or `NoProbes` if its policies have no `Probing`.
+  [[nodiscard]] auto& probes() { return extras_.probes(); }
+
+  /// Collective. Ends the update and moves on to the next samples, whether or not it is applied,
+  /// unless they are to be retried. On CUDA, without offload or a recovery policy, it waits only
+  /// for the step before.
   ///
   /// @throws TrainingError at the same step on every rank; CommError if a peer is lost.
-  void step_async() { core_->step_async(); }
+  void step_async() {
+    if constexpr (Extras::recovers) {
+      core_->require_idle("step");
+      auto const state = [&] { return detail::engine_state(*core_); };
+      updater().with_step([&](auto& step) { extras_.rescuer().before_step(step, state); });
+      core_->step_async([&](detail::Progress<Resolved>& now, StepReport const& report) {
+        updater().with_step(
+            [&](auto& step) { extras_.rescuer().after_step(step, now, report, state); });
+      });
+    } else {
+      core_->step_async();
+    }
+  }
 
   /// Collective. The same, but waits for this step and returns its report.
   StepReport step() {
@@ -99,6 +131,7 @@ class Engine {
   Evaluation evaluate(std::int64_t batches, Forward forward) {
     core_->require_between_steps("evaluate");
     core_->require_values("evaluate");
+    extras_.attend(-1);
     auto& [shards, ledger, store, runner, updater] = core_->parts();
     std::vector<std::int64_t> const counts = shards.link.host_all_gather(batches);
     detail::check_at_least("the number of evaluation batches", std::ranges::min(counts), 0);
@@ -110,7 +143,7 @@ class Engine {
         BatchLoss const result = forward(i, pass);
         detail::check_at_least("an evaluation batch's tokens", result.tokens, 0);
         result.loss.check(shards.link.main(), "the loss");
-        ledger.add_loss(ledger.evaluation(), result.loss, result.tokens, 0);
+        ledger.add_loss(ledger.evaluation(), result.loss, result.tokens, 0, 0);
       }
       runner.end_evaluation();
     }
@@ -193,41 +226,16 @@ class Engine {
   [[nodiscard]] auto& updater() const { return core_->parts().updater; }
   [[nodiscard]] detail::Shards<B> const& shards() const { return core_->parts().shards; }
 
+  friend std::unique_ptr<detail::RunState> run_state(Engine& engine) {
+    engine.core_->require_between_steps("saving or loading");
+    return detail::engine_state(*engine.core_);
+  }
+
+  Extras extras_;  // Before the core, whose construction builds it.
   std::unique_ptr<Core> core_;
 };
 
 template <Backend B, Element T, class... Settings>
 Engine(B, Parameters<T> const&, Settings...) -> Engine<B, T, Settings...>;
-
-/// The bytes that an engine allocates. On the CPU back end, without offload, both are host memory.
-struct EngineMemory {
-  std::size_t device = 0;
-  std::size_t host = 0;
-};
-
-/// What an `Engine` with these arguments would allocate on one rank. Allocates none of it, and
-/// needs no device or communicator. Borrowed tensors, activations and the communicator's own
-/// buffers come on top.
-template <Element T, class... Settings>
-EngineMemory engine_memory(Parameters<T> const& params, int world, int rank,
-                           Settings const&... settings) {
-  using namespace detail;
-  using Resolved = typename Resolve<Settings...>::type;
-  check_rank(rank, world);
-  TensorList const& tensors = tensors_of(params);
-  auto const checked = EngineSettings<Resolved>::from(tensors, settings...);
-  ShardPlan const plan{checked.sharding, world, rank};
-  ShardLayout const layout(tensors, world, plan.bucket_elements);
-  Arena device;
-  Arena host;
-  ShardArrays const arrays(device, host, tensors, layout, plan);
-  std::size_t const state = StepLayout<Native<T>, Resolved>::bytes(
-      {tensors, checked.policies.rule, checked.policies.groups},
-      arrays.segments(tensors, layout, plan));
-  return {device.used() + Link<Cpu>::relay_bytes(world) + Ledger<Cpu>::bytes(world) +
-              (plan.offload ? 0 : state),
-          host.used() + Updater<Cpu, Native<T>, Resolved>::mail_bytes(tensors.all().size()) +
-              (plan.offload ? state : 0)};
-}
 
 }  // namespace keel

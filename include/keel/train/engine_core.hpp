@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -9,36 +10,13 @@
 #include <vector>
 
 #include <keel/comm/agreement.hpp>
-#include <keel/policy/any.hpp>
+#include <keel/train/engine_settings.hpp>
 #include <keel/train/pass_runner.hpp>
 #include <keel/train/shard_io.hpp>
 #include <keel/train/signature.hpp>
 #include <keel/train/updater.hpp>
 
 namespace keel::detail {
-
-/// An engine's arguments, checked.
-template <PolicySet P>
-struct EngineSettings {
-  P policies;
-  Sharding sharding;
-  AnyBatchSize batch_size;
-
-  template <class... Settings>
-  static EngineSettings from(TensorList const& tensors, Settings const&... settings) {
-    EngineSettings checked{P::from(settings...),
-                           Sharding::from(pick<Kind::sharding>(settings..., Replicated{})),
-                           pick<Kind::batch_size>(settings..., FixedAccumulation{})};
-    checked.batch_size.validate();
-    checked.policies.options.zero_grads = false;  // The first round overwrites the sums.
-    for (Tensor const& tensor : tensors.all()) {
-      if (tensor.declared || checked.sharding.stage < 2) continue;
-      refuse("'", tensor.name, "' is borrowed, but stage ", checked.sharding.stage,
-             " has to hold every tensor itself: use Parameters::declare, or Replicated or Zero1");
-    }
-    return checked;
-  }
-};
 
 /// The parts of an engine, and the order of its windows and rounds.
 template <Backend B, Element T, PolicySet P>
@@ -62,9 +40,11 @@ class EngineCore {
     ~Parts() { shards.link.abandon(); }
   };
 
-  /// A fault on any rank, from a bad setting to a lack of memory, is raised on all.
-  template <Communicator<B> C, std::invocable MakeSettings>
-  EngineCore(B backend, C const& comm, TensorList const& tensors, MakeSettings make_settings)
+  /// A fault on any rank, from a bad setting to a lack of memory, is raised on all. That covers
+  /// `complete`, which builds the owner's own parts and returns their settings.
+  template <Communicator<B> C, std::invocable MakeSettings, std::invocable<Parts&> Complete>
+  EngineCore(B backend, C const& comm, TensorList const& tensors, MakeSettings make_settings,
+             Complete complete)
       : link_(backend, comm) {
     std::string lines;
     succeed_together(link_, [&] {
@@ -80,6 +60,7 @@ class EngineCore {
       }
       batch_size_ = settings.batch_size;
       parts_ = std::make_unique<Parts>(link_, tensors, settings);
+      lines += complete(*parts_);
       plan(0);
     });
     require_agreement(link_, lines);
@@ -90,6 +71,7 @@ class EngineCore {
   [[nodiscard]] Parts& parts() const { return *parts_; }
   [[nodiscard]] Window const& window() const { return window_; }
   [[nodiscard]] std::int64_t attempts() const { return attempts_; }
+  [[nodiscard]] Dataset const& data() const { return batch_size_.data; }
   [[nodiscard]] bool stopping() const { return stopping_; }
   [[nodiscard]] std::vector<std::string> const& warnings() const { return warnings_; }
 
@@ -135,7 +117,12 @@ class EngineCore {
     return {parts_->runner, parts_->updater.loss_scale_ptr(), true};
   }
 
-  void step_async() {
+  /// Given a `rescue`, waits for the step and lets it amend the verdict before any rank acts on it.
+  template <class Rescue = std::nullptr_t>
+    requires std::same_as<Rescue, std::nullptr_t> ||
+             std::invocable<Rescue, Progress<P>&, StepReport const&>
+  void step_async([[maybe_unused]] Rescue rescue = nullptr) {
+    constexpr bool rescues = !std::same_as<Rescue, std::nullptr_t>;
     require_idle("step");
     if (window_.samples == 0)
       refuse("the last epoch is over, so there is no step to take; see done()");
@@ -149,9 +136,17 @@ class EngineCore {
       link_.main().elementwise(parts_->shards.arrays.replica.table, Checksum<T>{},
                                &record->replica);
     }
-    std::optional<Progress<P>> const verdict = parts_->updater.step();
-    ++attempts_;
-    plan(window_.end());
+    std::optional<Progress<P>> verdict = parts_->updater.step(window_.first, rescues);
+    if (rescues && verdict) {
+      if constexpr (rescues) rescue(*verdict, describe_step(*verdict));
+      if (verdict->outcome.action != Action::none) parts_->updater.restart();
+    }
+    // A step that was queued behind a fatal one has done nothing, so it takes no samples.
+    bool const again =
+        verdict && (verdict->outcome.action == Action::retry ||
+                    (verdict->outcome.fatal && verdict->outcome.attempts <= attempts_));
+    attempts_ += again ? 0 : 1;
+    plan(again ? window_.first : window_.end());
     if (verdict) hear(describe_step(*verdict));
   }
 
@@ -177,8 +172,36 @@ class EngineCore {
   }
 
   void clear_error() {
-    parts_->updater.clear_error();
+    parts_->updater.with_step([](auto& step) { step.clear_error(); });
+    parts_->updater.restart();
     error_.reset();
+  }
+
+  /// Follows the step's progress, which has just been loaded.
+  void resume(std::int64_t position, std::uint64_t seed) {
+    parts_->updater.restart();
+    error_.reset();
+    stopping_ = false;
+    attempts_ = progress().finished();
+    batch_size_.data.seed = seed;
+    plan(position);
+  }
+
+  /// Follows a change to this rank's shares of the weights.
+  void publish(bool complete) {
+    parts_->store.forget();
+    parts_->store.publish_all();
+    needs_values_ = needs_values_ && !complete;
+  }
+
+  [[nodiscard]] std::string describe_plan() const {
+    return describe(Sharding{parts_->shards.plan}) + batch_size_.describe();
+  }
+
+  void require_idle(char const* call) const {
+    if (error_) throw TrainingError(*error_);
+    require_values(call);
+    if (parts_->runner.running()) refuse(call, " was called before the last pass was finished");
   }
 
   void require_between_steps(char const* call) const {
@@ -196,14 +219,16 @@ class EngineCore {
   /// Token counts are floats in the accumulation, where they have to be exact.
   static constexpr std::int64_t max_tokens = 1 << 24;
 
-  void require_idle(char const* call) const {
-    if (error_) throw TrainingError(*error_);
-    require_values(call);
-    if (parts_->runner.running()) refuse(call, " was called before the last pass was finished");
-  }
-
   [[nodiscard]] StepReport describe_step(Progress<P> const& progress) {
-    return parts_->updater.with_step([&](auto& step) { return step.describe(progress, true); });
+    StepReport report =
+        parts_->updater.with_step([&](auto& step) { return step.describe(progress); });
+    if (report.micro_batch < 0) return report;
+    for (MicroBatch const& batch :
+         cut_window(batch_size_, report.position, link_.world(), report.rank).share) {
+      for (std::int64_t i = 0; batch.index == report.micro_batch && i < batch.count; ++i)
+        report.suspect_samples.push_back(batch.sample(i));
+    }
+    return report;
   }
 
   void idle_until(std::int64_t round) {

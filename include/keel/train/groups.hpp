@@ -44,6 +44,12 @@ class GroupTable {
 
   [[nodiscard]] std::vector<Rule> const& rules() const { return rules_; }
 
+  [[nodiscard]] std::vector<Group<Rule>> named() const {
+    std::vector<Group<Rule>> groups;
+    for (std::size_t i = 1; i < names_.size(); ++i) groups.push_back({names_[i], rules_[i]});
+    return groups;
+  }
+
   /// By tensor, with none active.
   [[nodiscard]] std::vector<TensorSettings> const& tensors() const { return tensors_; }
 

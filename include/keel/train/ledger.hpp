@@ -15,8 +15,9 @@ struct AddLoss {
   Number loss;
   std::int64_t tokens;
   std::int64_t samples;
+  std::int64_t batch;
 
-  KEEL_HD void once() const { record->add(loss.read(), tokens, samples); }
+  KEEL_HD void once() const { record->add(loss.read(), tokens, samples, batch); }
   KEEL_HD static void each(std::int64_t /*index*/) {}
 };
 
@@ -36,8 +37,9 @@ class Ledger {
   [[nodiscard]] StepRecord* own() const { return &book()->own; }
   [[nodiscard]] LossRecord* evaluation() const { return &book()->evaluation; }
 
-  void add_loss(LossRecord* record, Number loss, std::int64_t tokens, std::int64_t samples) const {
-    link_.main().decide(AddLoss{record, loss, tokens, samples}, 0);
+  void add_loss(LossRecord* record, Number loss, std::int64_t tokens, std::int64_t samples,
+                std::int64_t batch) const {
+    link_.main().decide(AddLoss{record, loss, tokens, samples, batch}, 0);
   }
 
   /// Queues the exchange after all work on both queues, and starts an empty record.

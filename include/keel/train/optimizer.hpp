@@ -3,10 +3,13 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include <keel/train/cross_check.hpp>
+#include <keel/train/extras.hpp>
 #include <keel/train/peers.hpp>
 
 namespace keel {
@@ -25,6 +28,7 @@ class Optimizer {
   using Step = detail::Step<B, detail::Native<T>, Resolved>;
   static constexpr bool shared = detail::count_kind<detail::Kind::communicator, Policies...> > 0;
   using Peers = std::conditional_t<shared, std::unique_ptr<detail::Peers<B>>, detail::NoState>;
+  using Extras = detail::Extras<B, Policies...>;
 
  public:
   using rule_type = typename Resolved::Rule;
@@ -50,25 +54,36 @@ class Optimizer {
   }
 
   /// Enqueues a step. It neither blocks nor allocates, so a CUDA graph can capture it; a loss given
-  /// by value is then the same in every replay, so give it by pointer.
+  /// by value is then the same in every replay, so give it by pointer. With a recovery policy
+  /// it waits, and cannot be captured.
   void step_async(Number loss = {}) {
-    loss.check(step_.device(), "the loss");
-    if constexpr (shared) {
-      peers_->decide(step_, loss);
-    } else {
-      step_.measure(&step_.control()->record);
-      step_.decide(loss);
-    }
-    step_.template update<detail::Native<T>>();
+    recovering([&] { enqueue(loss); });
   }
+
+  /// Takes a step, and takes it also on a host copy with one thread and no SIMD. Lists what differs
+  /// by as much as a bit, which should be nothing. Slow, and needs the memory for that copy.
+  [[nodiscard]] std::vector<Difference> cross_check(Number loss = {})
+    requires(!shared)
+  {
+    loss.check(step_.device(), "the loss");
+    std::vector<Difference> found;
+    recovering([&] {
+      found = detail::Reference<detail::Native<T>, Resolved>(step_).check(step_, loss,
+                                                                          [&] { enqueue(loss); });
+    });
+    return found;
+  }
+
+  /// The optimizer's `Probes`, or `NoProbes` if its policies have no `Probing`. What they record
+  /// counts towards the next step.
+  [[nodiscard]] auto& probes() { return extras_.probes(); }
 
   /// Waits for the last step and returns its report.
   ///
   /// @throws TrainingError if that step or an earlier one ended the run. Steps after that one
   /// change nothing until `clear_error`.
   [[nodiscard]] StepReport report() const {
-    StepReport report = step_.describe(step_.progress(), shared, rank());
-    if constexpr (shared) peers_->link().check();
+    StepReport report = step_.describe(settled(), rank());
     if (report.fatal) throw TrainingError(report);
     return report;
   }
@@ -85,7 +100,10 @@ class Optimizer {
   }
 
   /// Steps taken, and steps applied. They throw as `report` does, so that a loop on them ends.
-  [[nodiscard]] std::int64_t attempts() const { return report().attempts; }
+  [[nodiscard]] std::int64_t attempts() const {
+    StepReport const last = report();
+    return last.attempts - (last.retry() ? 1 : 0);
+  }
   [[nodiscard]] std::int64_t updates() const { return report().updates; }
 
   /// Replaces the rule's `lr` from the next step on. Groups keep their proportion to it, and the
@@ -158,11 +176,54 @@ class Optimizer {
     step_.visit_state(std::move(visit));
   }
 
-  /// The bytes that this optimizer took from the back end, in its one allocation.
+  /// The bytes of the optimizer's one allocation. Probes and snapshots have their own.
   [[nodiscard]] std::size_t state_bytes() const { return step_.bytes(); }
 
  private:
   [[nodiscard]] detail::TensorList const& tensors() const { return step_.tensors(); }
+
+  void enqueue(Number loss) {
+    loss.check(step_.device(), "the loss");
+    if constexpr (shared) {
+      peers_->decide(step_, loss);
+    } else {
+      step_.measure(&step_.control()->record);
+      step_.decide(loss);
+    }
+    step_.template update<detail::Native<T>>();
+  }
+
+  template <std::invocable TakeStep>
+  void recovering(TakeStep take_step) {
+    if constexpr (Extras::recovers) {
+      if (settled().outcome.fatal) return take_step();
+      auto const state = [&] { return run_state(*this); };
+      extras_.rescuer().before_step(step_, state);
+      take_step();
+      detail::Progress<Resolved> now = settled();
+      extras_.rescuer().after_step(step_, now, step_.describe(now, rank()), state);
+    } else {
+      take_step();
+    }
+  }
+
+  /// A rank's own findings are fatal only once all ranks know of them.
+  [[nodiscard]] detail::Progress<Resolved> settled() const {
+    detail::Progress<Resolved> progress = step_.progress();
+    if constexpr (shared) {
+      peers_->link().check();
+    } else {
+      progress.settle();
+    }
+    return progress;
+  }
+
+  friend std::unique_ptr<detail::RunState> run_state(Optimizer& opt) {
+    detail::Link<B>* link = nullptr;
+    if constexpr (shared) link = &opt.peers_->link();
+    return std::make_unique<detail::StepState<B, B, detail::Native<T>, Resolved>>(
+        opt.step_.device(), link, opt.step_);
+  }
 
   static void check_memory(detail::Device<B> const& device, detail::TensorList const& tensors) {
     for (detail::Tensor const& tensor : tensors.all()) {
@@ -195,16 +256,27 @@ class Optimizer {
   }
 
   template <class... Settings>
-  Step build(B backend, detail::TensorList const& list, Settings const&... settings) const {
+  Step build(B backend, detail::TensorList const& list, Settings const&... settings) {
     auto const own = [&] {
       detail::Device<B> const device(backend);
       std::vector<detail::Segment> segments = detail::whole_segments(list);
       check_memory(device, list);
       if constexpr (shared) peers_->count_once(list, segments);
-      return Step(device, list, std::move(segments), Resolved::from(settings...));
+      Step step(device, list, std::move(segments), Resolved::from(settings...));
+      detail::ProbeFault* first = &step.control()->probe;
+      if constexpr (shared) first = peers_->probe_fault();
+      auto const bytes = [&] {
+        return detail::snapshot_bytes<detail::Native<T>, Resolved>(step.segments(), list,
+                                                                   step.groups(), false, 0, 1);
+      };
+      extras_.build(device, first, &step.control()->progress.outcome.next_loss_scale, bytes,
+                    settings...);
+      return step;
     };
     if constexpr (shared) {
-      return peers_->build(own, [&] { return detail::signature(Resolved::from(settings...)); });
+      return peers_->build(own, [&] {
+        return detail::signature(Resolved::from(settings...)) + Extras::signature(settings...);
+      });
     } else {
       return own();
     }
@@ -236,6 +308,7 @@ class Optimizer {
   }
 
   Peers peers_;
+  Extras extras_;  // Before the step, whose construction builds it.
   Step step_;
 };
 

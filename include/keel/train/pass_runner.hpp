@@ -25,7 +25,7 @@ class PassRunner final : public PassDriver {
       : shards_(shards),
         ledger_(ledger),
         store_(store),
-        reducer_(shards, &ledger.own()->grads),
+        reducer_(shards, ledger.own()),
         units_(shards.layout.units().size() - 1),
         used_in_pass_(tensors().size()),
         used_in_window_(tensors().size()) {}
@@ -103,7 +103,7 @@ class PassRunner final : public PassDriver {
     require(loss.given, "finish needs the micro-batch's mean loss");
     loss.check(shards_.link.main(), "the loss");
     advance(visits());
-    ledger_.add_loss(&ledger_.own()->loss, loss, tokens_, samples_);
+    ledger_.add_loss(&ledger_.own()->loss, loss, tokens_, samples_, reducer_.own_batch());
     reducer_.reduce(0);
     if (std::ranges::any_of(shards_.layout.strips(), &Strip::borrowed))
       shards_.link.await(Mark::root_grads);

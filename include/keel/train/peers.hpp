@@ -23,6 +23,8 @@ class Peers {
 
   [[nodiscard]] Link<B>& link() { return link_; }
 
+  [[nodiscard]] ProbeFault* probe_fault() const { return &ledger_.own()->probe; }
+
   /// Builds this rank's step, refusing on all ranks what is bad on any or differs between them.
   template <std::invocable Build, std::invocable Signature>
   auto build(Build build_step, Signature lines) {
@@ -48,7 +50,7 @@ class Peers {
   template <Element T, PolicySet P>
   void decide(Step<B, T, P> const& step, Number loss) const {
     step.measure(&ledger_.own()->grads);
-    if (loss.given) ledger_.add_loss(&ledger_.own()->loss, loss, 1, 0);
+    if (loss.given) ledger_.add_loss(&ledger_.own()->loss, loss, 1, 0, link_.rank());
     link_.main().copy(&ledger_.own()->last_update, &step.control()->progress.tally, sizeof(Tally));
     step.decide(ledger_.exchange(), nullptr);
   }

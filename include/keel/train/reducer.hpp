@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include <keel/core/step_record.hpp>
 #include <keel/train/shards.hpp>
 
 namespace keel::detail {
@@ -13,19 +14,22 @@ namespace keel::detail {
 template <Backend B, Element T>
 class Reducer {
  public:
-  Reducer(Shards<B> const& shards, GradRecord* record)
+  Reducer(Shards<B> const& shards, StepRecord* record)
       : shards_(shards),
         link_(shards.link),
         record_(record),
         sent_usage_(shards.tensors.all().size()) {}
 
   void begin_round(std::int64_t round, std::int64_t rounds, std::int64_t tokens) {
+    first_batch_ = round * plan().world;
     first_ = round == 0;
     last_ = round + 1 == rounds;
     float* const own = arrays().tokens + plan().rank;
     link_.run([=](Device<B> const& device) { device.store(own, static_cast<float>(tokens)); });
     if (plan().ordered()) link_.all_gather(arrays().tokens, sizeof(float));
   }
+
+  [[nodiscard]] std::int64_t own_batch() const { return first_batch_ + plan().rank; }
 
   /// The gradient buffer of a declared tensor. It is zero once its unit's mark has been awaited.
   [[nodiscard]] void* gradient(std::size_t tensor) const {
@@ -40,6 +44,7 @@ class Reducer {
         unit, [&](Strip const& strip, Bucket const& bucket, BucketArrays const& own) {
           if (strip.frozen) return;
           if (strip.borrowed) {
+            if (!plan().ordered()) clear_packed(bucket, strip.grad_type);
             shards_.template repack<T>(own.user_grads, strip.grad_type, Move::pack);
             shards_.template repack<T>(own.user_grads, strip.grad_type, Move::clear);
           }
@@ -77,14 +82,23 @@ class Reducer {
            position * size_of(strip.grad_type);
   }
 
+  /// `weigh` reads a bucket's padding too, where what another bucket left would pass for a
+  /// gradient.
+  void clear_packed(Bucket const& bucket, DType type) const {
+    auto const bytes = static_cast<std::size_t>(plan().world * bucket.slice * size_of(type));
+    link_.run(
+        [packed = arrays().packed, bytes](Device<B> const& device) { device.zero(packed, bytes); });
+  }
+
   /// to = (fresh ? 0 : to) + this rank's tokens * source, over a whole bucket.
   void weigh(float* to, bool fresh, Bucket const& bucket, void const* source, DType type) const {
     Segment row;
     row.count = plan().world * bucket.slice;
     row.grads = to;
-    AddPieces<T> const op{to, fresh, source, type, 0, arrays().tokens + plan().rank, 1};
-    link_.run([table = table_of(row), op](Device<B> const& device) {
-      device.elementwise(table, op, nullptr);
+    AddPieces<T> const op{to, fresh,      source, type, 0, arrays().tokens + plan().rank,
+                          1,  own_batch()};
+    link_.run([table = table_of(row), op, notes = &record_->pieces](Device<B> const& device) {
+      device.elementwise(table, op, notes);
     });
   }
 
@@ -94,7 +108,7 @@ class Reducer {
     weigh(sums, first_, bucket, source, type);
     if (!last_) return;
     link_.reduce_scatter(sums, bucket.slice);
-    link_.run([table = own.owned.table, record = record_](Device<B> const& device) {
+    link_.run([table = own.owned.table, record = &record_->grads](Device<B> const& device) {
       device.template stats<float>(table, nullptr, record);
     });
     if (plan().stage == 0) link_.all_gather(sums, 4 * bucket.slice);
@@ -104,7 +118,8 @@ class Reducer {
                     DType type) const {
     std::int64_t const mine = plan().rank * bucket.slice;
     auto* const sums = static_cast<float*>(own.device_sums.at(mine));
-    AddPieces<T> op{sums, first_, source, type, bucket.slice, arrays().tokens, plan().world};
+    AddPieces<T> op{sums,         first_,          source,       type,
+                    bucket.slice, arrays().tokens, plan().world, first_batch_};
     if (!plan().ordered()) {
       auto* const wide = static_cast<float*>(arrays().staging);
       weigh(wide, true, bucket, source, type);
@@ -116,11 +131,11 @@ class Reducer {
     }
 
     if (plan().offload && !first_) link_.copy(sums, own.sums.at(mine), 4 * bucket.slice);
-    link_.run(
-        [table = own.owned.table, op, record = last_ ? record_ : nullptr](Device<B> const& device) {
-          record != nullptr ? device.write_and_measure(table, op, record)
-                            : device.elementwise(table, op, nullptr);
-        });
+    link_.run([table = own.owned.table, op, record = last_ ? &record_->grads : nullptr,
+               notes = plan().ordered() ? &record_->pieces : nullptr](Device<B> const& device) {
+      record != nullptr ? device.write_and_measure(table, op, record, notes)
+                        : device.elementwise(table, op, notes);
+    });
     if (last_ && plan().stage == 0) {
       link_.all_gather(own.device_sums.data, 4 * bucket.slice);
       if (plan().offload) link_.copy(own.sums.data, own.device_sums.data, own.sums.bytes());
@@ -131,8 +146,9 @@ class Reducer {
 
   Shards<B> const& shards_;
   Link<B>& link_;
-  GradRecord* record_;
+  StepRecord* record_;
   std::vector<float> sent_usage_;
+  std::int64_t first_batch_ = 0;  ///< Of this round.
   bool first_ = true;
   bool last_ = true;
 };

@@ -96,6 +96,9 @@ class RunState {
   /// Collective. The length must be the same on all ranks.
   virtual void broadcast(std::span<std::byte> bytes, int root) = 0;
 
+  /// Collective. Gives an array of a share that is `everywhere` the values that `root` has.
+  virtual void replicate(Share const& share, ShareArray array, int root) = 0;
+
   // What to save.
 
   [[nodiscard]] virtual TensorList const& tensors() const = 0;

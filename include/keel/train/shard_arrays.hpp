@@ -111,13 +111,27 @@ struct ShardArrays {
   /// The segments that this rank updates, bucket by bucket.
   [[nodiscard]] std::vector<Segment> segments(TensorList const& tensors, ShardLayout const& layout,
                                               ShardPlan const& plan) const {
+    return held_segments(tensors, layout, plan, plan.offload);
+  }
+
+  /// The same, but with the device's weights under offload too.
+  [[nodiscard]] std::vector<Segment> device_weights(TensorList const& tensors,
+                                                    ShardLayout const& layout,
+                                                    ShardPlan const& plan) const {
+    return held_segments(tensors, layout, plan, false);
+  }
+
+ private:
+  [[nodiscard]] std::vector<Segment> held_segments(TensorList const& tensors,
+                                                   ShardLayout const& layout, ShardPlan const& plan,
+                                                   bool on_host) const {
     std::vector<Segment> list;
     for (std::size_t b = 0; b < buckets.size(); ++b) {
       Strip const& strip = layout.strips()[layout.buckets()[b].strip];
       if (strip.frozen) continue;
       for (Piece const& piece : plan.held(layout.buckets()[b])) {
         Segment& segment = list.emplace_back(sum_segment(tensors, piece, buckets[b].sums));
-        if (plan.offload) {
+        if (on_host) {
           segment.weights = buckets[b].host_weights.at(piece.place);
         } else if (!strip.borrowed) {
           segment.weights = buckets[b].weights.at(piece.place);
@@ -127,7 +141,6 @@ struct ShardArrays {
     return list;
   }
 
- private:
   static Segment sum_segment(TensorList const& tensors, Piece piece, BucketView sums) {
     Segment segment =
         segment_of(tensors.all()[piece.tensor], piece.tensor, piece.offset, piece.count);

@@ -49,6 +49,7 @@ std::vector<std::byte> narrowed(Tensor const& tensor, std::span<float const> val
 template <Element T, Backend B, HoldsState Step>
 void write_tensor(Shards<B> const& shards, Step& step, std::size_t index,
                   std::span<float const> values) {
+  step.note_load();
   Tensor const& tensor = shards.tensors.all()[index];
   std::vector<std::byte> const weights = narrowed<T>(tensor, values);
   std::int64_t const size = size_of(tensor.weight_type);

@@ -6,12 +6,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include <keel/core/explain.hpp>
 #include <keel/policy/decide_shared.hpp>
 #include <keel/train/masters.hpp>
+#include <keel/train/signature.hpp>
 #include <keel/train/step_layout.hpp>
 
 namespace keel {
@@ -49,11 +52,7 @@ class Step {
           return Layout(arena, groups_, segments_);
         }()) {
     Control<P> control{};
-    control.progress.scale = judges_.scale.start();
-    control.progress.detector = judges_.detector.start();
-    Outcome& outcome = control.progress.outcome;
-    outcome.loss_scale = usable_scale(judges_.scale.scale(control.progress.scale));
-    outcome.next_loss_scale = outcome.loss_scale;
+    control.progress = Progress<P>::start(judges_);
 
     device_.zero(memory_.data(), memory_.bytes());
     device_.upload(layout_.control, &control, sizeof control);
@@ -70,8 +69,9 @@ class Step {
   void decide(Number loss) const { device_.decide(decide_task(loss), std::ssize(tensors_.all())); }
 
   /// Decides on the record of all ranks. See `SharedDecideTask`.
-  void decide(MergedRecord const* merged, float const* usage) const {
-    device_.decide(SharedDecideTask<P>{decide_task({}), merged, usage}, std::ssize(tensors_.all()));
+  void decide(MergedRecord const* merged, float const* usage, std::int64_t position = 0) const {
+    device_.decide(SharedDecideTask<P>{decide_task({}), merged, usage, position},
+                   std::ssize(tensors_.all()));
   }
 
   /// Gradients are `Grad` or `float`.
@@ -94,24 +94,28 @@ class Step {
 
   [[nodiscard]] Progress<P> progress() const { return fetch(device_, &layout_.control->progress); }
 
-  /// With `shared` verdicts this rank's own rejected results are fatal only once all ranks know of
-  /// them. Only `rank`, if it is given, knows the names of its tensors.
-  [[nodiscard]] StepReport describe(Progress<P> const& progress, bool shared, int rank = -1) const {
-    StepReport report{progress.outcome, {}};
+  /// Only `rank`, if it is given, knows the names of its tensors.
+  [[nodiscard]] StepReport describe(Progress<P> const& progress, int rank = -1) const {
+    StepReport report{progress.outcome};
     report.saturated = static_cast<std::int64_t>(progress.tally.saturated);
     report.rejected = static_cast<std::int64_t>(progress.tally.rejected);
+    if (report.cause == Cause::none) return report;
+    report.history = progress.history.list();
+    if (progress.probe.batch) {
+      report.probe = progress.probe.name.text;
+      report.probe_index = progress.probe.index;
+    }
     if (rank >= 0 && rank != report.rank) return report;
-    if (report.rejected > 0 && !shared) {
-      report.cause = Cause::non_finite_update;
-      report.fatal = true;
-      report.non_finite = report.rejected;
-      locate(progress.tally.first_rejected, report);
-    } else if (progress.fault) {
+    if (progress.fault) {
       locate(progress.fault, report);
-    } else if (report.cause == Cause::gradient_too_large && progress.peak_tensor >= 0) {
+    } else if (blames_peak(report.cause) && progress.peak_tensor >= 0) {
       report.tensor = tensors_.all()[static_cast<std::size_t>(progress.peak_tensor)].name;
     }
     return report;
+  }
+
+  [[nodiscard]] std::vector<std::int64_t> steps() const {
+    return fetch(device_, layout_.steps, std::ssize(tensors_.all()));
   }
 
   /// The last step's statistics of a segment.
@@ -142,7 +146,7 @@ class Step {
     cleared.outcome.fatal = false;
     cleared.outcome.skips_in_a_row = 0;
     cleared.tally = {};
-    device_.upload(&layout_.control->progress, &cleared, sizeof cleared);
+    set_progress(cleared);
   }
 
   /// Gives the back end all segments as they are now, and says which tensors have gradients.
@@ -162,9 +166,23 @@ class Step {
     device_.store(&layout_.settings[segment.tensor].active, grads != nullptr);
   }
 
-  void refresh_masters() const { refresh(layout_.table); }
+  void refresh_masters() { refresh(layout_.table); }
 
-  void refresh_master(Segment const& segment) const { refresh(table_of(segment)); }
+  void refresh_master(Segment const& segment) { refresh(table_of(segment)); }
+
+  void set_progress(Progress<P> const& progress) const {
+    device_.upload(&layout_.control->progress, &progress, sizeof progress);
+  }
+
+  void set_steps(std::span<std::int64_t const> steps) const {
+    if (steps.size() != tensors_.all().size())
+      refuse(steps.size(), " step counts were given for ", tensors_.all().size(), " tensors");
+    device_.upload(layout_.steps, steps.data(), steps.size_bytes());
+  }
+
+  /// Counts the times that state has been set from outside.
+  void note_load() { ++loads_; }
+  [[nodiscard]] std::int64_t loads() const { return loads_; }
 
   template <std::invocable<StateArray const&> Visitor>
   void visit_state(Visitor visit) const {
@@ -192,7 +210,17 @@ class Step {
     return found != segments_.end() && found->tensor == index ? &*found : nullptr;
   }
 
+  /// As they are now.
+  [[nodiscard]] P policies() const {
+    return {groups_.rules()[0], judges_, options_, groups_.named()};
+  }
+  [[nodiscard]] std::string settings() const {
+    return signature(policies()) + signature(groups_.named());
+  }
+
+  [[nodiscard]] typename P::JudgeSet const& judges() const { return judges_; }
   [[nodiscard]] std::span<Segment> segments() { return segments_; }
+  [[nodiscard]] std::span<Segment const> segments() const { return segments_; }
   [[nodiscard]] TensorList& tensors() { return tensors_; }
   [[nodiscard]] TensorList const& tensors() const { return tensors_; }
   [[nodiscard]] GroupTable<Rule> const& groups() const { return groups_; }
@@ -213,7 +241,8 @@ class Step {
     device_.elementwise(table, op, &layout_.control->progress.tally);
   }
 
-  void refresh(Table<Segment> const& table) const {
+  void refresh(Table<Segment> const& table) {
+    note_load();
     if constexpr (Layout::master_bytes(dtype_of<T>) > 0) {
       device_.elementwise(table, RefreshMasters<typename P::State, T>{}, nullptr);
     }
@@ -232,6 +261,7 @@ class Step {
   typename P::JudgeSet judges_;
   Options options_;
   bool has_user_rate_ = false;
+  std::int64_t loads_ = 0;
   Buffer<B> memory_;
   Layout layout_;
 };

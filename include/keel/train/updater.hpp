@@ -5,8 +5,11 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
+#include <vector>
 
 #include <keel/cpu/streams.hpp>
+#include <keel/ops/call.hpp>
 #include <keel/train/ledger.hpp>
 #include <keel/train/step.hpp>
 #include <keel/train/weight_store.hpp>
@@ -61,32 +64,36 @@ class Updater {
     with_step([&](auto& step) { step.set_rate(rate); });
   }
 
-  /// Runs or queues a step. Returns the verdict that all ranks hear now: this step's if the host
-  /// has had to wait for it anyway, and otherwise the one before's.
-  std::optional<Progress<P>> step() {
+  /// Runs or queues the step of the window at `position`. Returns the verdict that all ranks hear
+  /// now: this step's if the host is to `wait` or has had to anyway, and otherwise the one
+  /// before's.
+  std::optional<Progress<P>> step(std::int64_t position, bool wait) {
     store_.forget();
-    if (offloaded_) return step_on_host(*offloaded_);
+    if (offloaded_) return step_on_host(*offloaded_, position);
 
     Step<B, T, P> const& step = *resident_;
     link_.main().copy(&ledger_.own()->last_update, &step.control()->progress.tally, sizeof(Tally));
-    step.decide(ledger_.exchange(), shards_.arrays.usage);
+    step.decide(ledger_.exchange(), shards_.arrays.usage, position);
     step.template update<float>();
-    link_.follow();
-    for (std::size_t b = 0; b < shards_.layout.buckets().size(); ++b) store_.publish(b);
-    link_.join();
+    store_.publish_all();
     if constexpr (!Streams<B>::asynchronous) return step.progress();
 
     link_.main().copy(&mail()->verdicts[turn_], &step.control()->progress, sizeof(Progress<P>));
     link_.stamp(verdict_mark());
+    if (wait) {
+      link_.wait(verdict_mark());
+      return mail()->verdicts[turn_];
+    }
     turn_ = 1 - turn_;
     if (!std::exchange(verdict_queued_, true)) return std::nullopt;
     link_.wait(verdict_mark());
     return mail()->verdicts[turn_];
   }
 
-  void clear_error() {
-    with_step([](auto& step) { step.clear_error(); });
+  /// Must follow any change to the step's progress from outside.
+  void restart() {
     verdict_queued_ = false;
+    if (offloaded_) send_scale();
   }
 
  private:
@@ -105,7 +112,17 @@ class Updater {
     link_.main().store(shards_.arrays.loss_scale, offloaded_->progress().outcome.next_loss_scale);
   }
 
-  Progress<P> step_on_host(Step<Cpu, T, P> const& step) {
+  /// The host's own copy of the weights is not the one that the model reads.
+  [[nodiscard]] Tally scan_device_weights() const {
+    std::vector<Segment> rows =
+        shards_.arrays.device_weights(shards_.tensors, shards_.layout, shards_.plan);
+    Results<B, Tally> const tally(link_.main());
+    link_.main().elementwise(CallTable(link_.main(), std::span(rows)).get(), ScanWeights<T>{},
+                             tally.get());
+    return fetch(link_.main(), tally.get());
+  }
+
+  Progress<P> step_on_host(Step<Cpu, T, P> const& step, std::int64_t position) {
     Device<B> const& device = link_.main();
     auto* const usage = reinterpret_cast<float*>(mail() + 1);
     device.store(&ledger_.own()->last_update, step.progress().tally);
@@ -117,8 +134,9 @@ class Updater {
     link_.stamp(Mark::even_verdict);
     link_.wait(Mark::even_verdict);
 
-    step.decide(&mail()->merged, usage);
+    step.decide(&mail()->merged, usage, position);
     send_scale();
+    if (step.control()->decision.scan) step.control()->progress.tally = scan_device_weights();
     if (!step.control()->decision.apply) return step.progress();
     // A bucket is copied and gathered while the host updates the next.
     for (std::size_t b = 0, first = 0; b < shards_.layout.buckets().size(); ++b) {

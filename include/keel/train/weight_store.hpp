@@ -43,6 +43,12 @@ class WeightStore {
   /// Marks what has been gathered as out of date.
   void forget() { resident_.fill(none); }
 
+  void publish_all() const {
+    link_.follow();
+    for (std::size_t b = 0; b < shards_.layout.buckets().size(); ++b) publish(b);
+    link_.join();
+  }
+
   /// Queues all that must follow the update of a bucket.
   void publish(std::size_t number) const {
     ShardPlan const& plan = shards_.plan;

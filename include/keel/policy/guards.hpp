@@ -1,0 +1,198 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include <keel/policy/detector.hpp>
+
+namespace keel {
+namespace detail {
+
+KEEL_HD inline double distance(double a, double b) { return a > b ? a - b : b - a; }
+
+/// A running level and spread in which no value counts for more than three spreads, so that one
+/// outlier moves neither far.
+struct RobustLevel {
+  double level;
+  double spread;  ///< The mean distance from the level.
+  std::int64_t count;
+
+  KEEL_HD void add(double value, std::int64_t window) {
+    double const share = 1 / static_cast<double>(least(++count, window));
+    double step = value - level;
+    if (count > 4) {
+      // The second term lets a series that has been constant move at all.
+      double const limit = 3 * spread + 0.01 * math::max(distance(level, 0), distance(value, 0));
+      step = math::min(math::max(step, -limit), limit);
+    }
+    level += share * step;
+    if (count > 1) spread += share * (distance(step, 0) - spread);
+  }
+
+  /// Whether `value` is above the level both by so many spreads and by this factor.
+  [[nodiscard]] KEEL_HD bool is_exceeded(double value, double deviations, double factor) const {
+    return value - level > math::max(deviations * spread, (factor - 1) * distance(level, 0));
+  }
+
+  void fields(FieldVisitor auto&& field) {
+    field("level", level);
+    field("spread", spread);
+    field("count", count);
+  }
+};
+
+}  // namespace detail
+
+/// Skips a step whose loss or gradient norm is far above its recent level.
+struct SpikeGuard {
+  double deviations = 10;    ///< A spike is so many mean deviations above the level,
+  double loss_factor = 1.3;  ///< and at least this multiple of it.
+  double norm_factor = 5;
+  std::int64_t window = 32;      ///< The steps that the level follows.
+  std::int64_t warmup = 16;      ///< The steps to see before judging any.
+  std::int64_t adopt_after = 5;  ///< After so many spikes in a row, the next is the new level.
+
+  struct State {
+    detail::RobustLevel loss;
+    detail::RobustLevel norm;
+    std::int64_t in_a_row;
+
+    void fields(FieldVisitor auto&& field) {
+      loss.fields(detail::within("loss.", field));
+      norm.fields(detail::within("norm.", field));
+      field("in_a_row", in_a_row);
+    }
+  };
+
+  [[nodiscard]] static char const* name() { return "SpikeGuard"; }
+  [[nodiscard]] std::string describe() const {
+    return detail::lines(name(), {{"deviations", deviations},
+                                  {"loss_factor", loss_factor},
+                                  {"norm_factor", norm_factor},
+                                  {"window", window},
+                                  {"warmup", warmup},
+                                  {"adopt_after", adopt_after}});
+  }
+  void validate() const {
+    using detail::check_at_least, detail::check_setting;
+    check_setting("SpikeGuard.deviations", deviations, deviations > 0, "above 0");
+    check_setting("SpikeGuard.loss_factor", loss_factor, loss_factor >= 1, "at least 1");
+    check_setting("SpikeGuard.norm_factor", norm_factor, norm_factor >= 1, "at least 1");
+    check_at_least("SpikeGuard.window", window, 2);
+    check_at_least("SpikeGuard.warmup", warmup, 2);
+    check_at_least("SpikeGuard.adopt_after", adopt_after, 1);
+  }
+  [[nodiscard]] static State start() { return {}; }
+
+  [[nodiscard]] KEEL_HD Finding inspect(State& state, StepFacts const& facts) const {
+    bool const loss_spike = facts.has_loss && state.loss.count >= warmup &&
+                            state.loss.is_exceeded(facts.loss, deviations, loss_factor);
+    bool const norm_spike = state.norm.count >= warmup &&
+                            state.norm.is_exceeded(facts.grad_norm, deviations, norm_factor);
+    Finding finding;
+    if (loss_spike || norm_spike) {
+      if (++state.in_a_row <= adopt_after) {
+        return loss_spike ? Finding(Cause::loss_spike, state.loss.level)
+                          : Finding(Cause::norm_spike, state.norm.level);
+      }
+      // The old spread says nothing of the new level, so both are learnt afresh.
+      if (loss_spike) state.loss = {};
+      if (norm_spike) state.norm = {};
+      finding.adopted = true;
+    }
+    state.in_a_row = 0;
+    if (facts.has_loss) state.loss.add(facts.loss, window);
+    state.norm.add(facts.grad_norm, window);
+    return finding;
+  }
+};
+
+/// Reports a loss that has stayed well above its best level. It skips nothing, and needs steps to
+/// be given their loss.
+struct DivergenceGuard {
+  double rise = 0.15;              ///< The level must be above the best by this share of it,
+  double deviations = 3;           ///< and by so many of the usual changes from step to step,
+  std::int64_t patience = 8;       ///< for so many steps in a row.
+  std::int64_t window = 16;        ///< The steps that the level follows.
+  std::int64_t adopt_after = 200;  ///< After so many reports in a row, the level is the new usual.
+
+  struct State {
+    detail::RobustLevel loss;
+    detail::RobustLevel noise;  ///< Of the change from step to step, while the loss is not rising.
+    double last;
+    double first;  ///< The level after the first window.
+    double best;
+    double usual;             ///< The best since the last adoption.
+    std::int64_t quiet_step;  ///< The last at which the level was near the best.
+    std::int64_t in_a_row;
+
+    void fields(FieldVisitor auto&& field) {
+      loss.fields(detail::within("loss.", field));
+      noise.fields(detail::within("noise.", field));
+      field("last", last);
+      field("first", first);
+      field("best", best);
+      field("usual", usual);
+      field("quiet_step", quiet_step);
+      field("in_a_row", in_a_row);
+    }
+  };
+
+  [[nodiscard]] static char const* name() { return "DivergenceGuard"; }
+  [[nodiscard]] std::string describe() const {
+    return detail::lines(name(), {{"rise", rise},
+                                  {"deviations", deviations},
+                                  {"patience", patience},
+                                  {"window", window},
+                                  {"adopt_after", adopt_after}});
+  }
+  void validate() const {
+    using detail::check_at_least, detail::check_setting;
+    check_setting("DivergenceGuard.rise", rise, rise > 0, "above 0");
+    check_setting("DivergenceGuard.deviations", deviations, deviations >= 0, "at least 0");
+    check_at_least("DivergenceGuard.patience", patience, 1);
+    check_at_least("DivergenceGuard.window", window, 2);
+    check_at_least("DivergenceGuard.adopt_after", adopt_after, 1);
+  }
+  [[nodiscard]] static State start() { return {}; }
+
+  [[nodiscard]] KEEL_HD Finding inspect(State& state, StepFacts const& facts) const {
+    if (!facts.has_loss) return {};
+    state.loss.add(facts.loss, window);
+    double const level = state.loss.level;
+    if (state.loss.count <= window) state.first = state.best = state.usual = level;
+    state.best = math::min(state.best, level);
+    state.usual = math::min(state.usual, level);
+
+    // A loss that has fallen almost to zero doubles easily, so a climb must also undo a part of the
+    // progress.
+    double const margin = math::max(
+        math::max(rise * detail::distance(state.usual, 0), deviations * state.noise.level),
+        rise / 3 * (state.first - state.best));
+    if (state.loss.count > 1 && level <= state.usual + margin / 2)
+      state.noise.add(detail::distance(facts.loss, state.last), 4 * window);
+    state.last = facts.loss;
+
+    Finding finding;
+    if (level <= state.best + margin / 4) {
+      state.quiet_step = facts.step;
+    } else {
+      // The level trails the loss by a window.
+      finding.rising_since = detail::greatest<std::int64_t>(state.quiet_step - window, 1);
+    }
+    state.in_a_row = level > state.usual + margin ? state.in_a_row + 1 : 0;
+    if (state.in_a_row - patience >= adopt_after) {
+      state.usual = level;
+      state.in_a_row = 0;
+      finding.adopted = true;
+    } else if (state.in_a_row >= patience) {
+      finding.cause = Cause::divergence;
+      finding.usual = state.usual;
+    }
+    return finding;
+  }
+};
+
+static_assert(OverflowDetector<SpikeGuard> && OverflowDetector<DivergenceGuard>);
+
+}  // namespace keel

@@ -1,0 +1,125 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <string>
+
+#include <keel/core/report.hpp>
+#include <keel/policy/lines.hpp>
+
+namespace keel {
+
+/// The snapshots that a policy which rolls back asks for, in its `snapshots()`.
+struct SnapshotPlan {
+  std::int64_t every = 50;  ///< Updates between them.
+  std::int64_t keep = 0;    ///< 0 for none, or else at least 2.
+  double lr_factor = 1;     ///< What each rollback multiplies the rate by.
+};
+
+/// Says what follows a step that has a cause. It runs on the host, which therefore waits for every
+/// step, and it must answer alike on all ranks. An action that cannot be taken is dropped: a retry
+/// when the scale cannot fall, or a rollback with no snapshots.
+template <class P>
+concept RecoveryPolicy = std::copyable<P> && requires(P const policy, StepReport const report) {
+  { policy.respond(report) } -> std::same_as<Action>;
+};
+
+/// Has a batch that overflowed run again at a lower scale, so that no data is lost.
+struct Retry {
+  std::int64_t tries = 20;     ///< The most for one batch, the first included.
+  std::int64_t budget = 1000;  ///< The most retries in the run; 0 turns them off.
+
+  [[nodiscard]] std::string describe() const {
+    return detail::lines("Retry", {{"tries", tries}, {"budget", budget}});
+  }
+  void validate() const {
+    detail::check_at_least("Retry.tries", tries, 2);
+    detail::check_at_least("Retry.budget", budget, 0);
+  }
+
+  [[nodiscard]] Action respond(StepReport const& report) const {
+    if (budget == 0 || report.cause != Cause::scale_too_high || report.fatal) return Action::none;
+    return report.tries < tries && report.retries < budget ? Action::retry : Action::out_of_budget;
+  }
+};
+
+/// Goes back to a snapshot from before a divergence or a dead end began, leaves out the samples
+/// since, and lowers the rate.
+struct Rollback {
+  std::int64_t every = 50;  ///< Updates between snapshots.
+  std::int64_t keep = 2;
+  std::int64_t budget = 3;  ///< The most rollbacks in the run; 0 turns them off.
+  double lr_factor = 0.5;
+  std::int64_t skips = 20;  ///< So many skips in a row that no scale can mend are a dead end.
+
+  [[nodiscard]] std::string describe() const {
+    return detail::lines("Rollback", {{"every", every},
+                                      {"keep", keep},
+                                      {"budget", budget},
+                                      {"lr_factor", lr_factor},
+                                      {"skips", skips}});
+  }
+  void validate() const {
+    detail::check_at_least("Rollback.every", every, 1);
+    detail::check_at_least("Rollback.keep", keep, 2);
+    detail::check_at_least("Rollback.budget", budget, 0);
+    detail::check_setting("Rollback.lr_factor", lr_factor, lr_factor > 0 && lr_factor <= 1,
+                          "above 0 and at most 1");
+    detail::check_at_least("Rollback.skips", skips, 1);
+  }
+
+  [[nodiscard]] SnapshotPlan snapshots() const { return {every, budget > 0 ? keep : 0, lr_factor}; }
+
+  [[nodiscard]] Action respond(StepReport const& report) const {
+    Cause const cause = report.cause;
+    // Older weights mend neither of these.
+    if (budget == 0 || cause == Cause::invalid_rate || cause == Cause::empty_batch)
+      return Action::none;
+    bool const stuck = report.skips_in_a_row >= skips && cause != Cause::scale_too_high;
+    if (cause != Cause::divergence && !report.fatal && !stuck) return Action::none;
+    return report.rollbacks < budget ? Action::roll_back : Action::out_of_budget;
+  }
+};
+
+/// Both.
+struct Recovery {
+  Retry retry = {};
+  Rollback rollback = {};
+
+  [[nodiscard]] std::string describe() const { return retry.describe() + rollback.describe(); }
+  void validate() const {
+    retry.validate();
+    rollback.validate();
+  }
+  [[nodiscard]] SnapshotPlan snapshots() const { return rollback.snapshots(); }
+
+  [[nodiscard]] Action respond(StepReport const& report) const {
+    Action const action = rollback.respond(report);
+    return action != Action::none ? action : retry.respond(report);
+  }
+};
+
+namespace detail {
+
+/// Stands for the lack of a policy.
+struct NoRecovery {
+  [[nodiscard]] static Action respond(StepReport const& /*report*/) { return Action::none; }
+  [[nodiscard]] static std::string describe() { return "no recovery policy"; }
+};
+
+template <RecoveryPolicy P>
+SnapshotPlan snapshot_plan(P const& policy) {
+  SnapshotPlan plan;
+  if constexpr (requires { policy.snapshots(); }) plan = policy.snapshots();
+  check_at_least("SnapshotPlan.every", plan.every, 1);
+  check_setting("SnapshotPlan.lr_factor", plan.lr_factor, plan.lr_factor > 0, "above 0");
+  if (plan.keep != 0 && (plan.keep < 2 || plan.keep > 64))
+    refuse("the snapshots to keep must be between 2 and 64, but are ", plan.keep);
+  return plan;
+}
+
+}  // namespace detail
+
+static_assert(RecoveryPolicy<Retry> && RecoveryPolicy<Rollback> && RecoveryPolicy<Recovery>);
+
+}  // namespace keel

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include <keel/train/engine_settings.hpp>
+#include <keel/train/extras.hpp>
+#include <keel/train/updater.hpp>
+
+namespace keel {
+
+/// The bytes that an engine allocates. On the CPU back end, without offload, both are host memory.
+struct EngineMemory {
+  std::size_t device = 0;
+  std::size_t host = 0;
+};
+
+/// What an `Engine` with these arguments would allocate on one rank. Allocates none of it, and
+/// needs no device or communicator. Borrowed tensors, activations and the communicator's own
+/// buffers come on top.
+template <Element T, class... Settings>
+EngineMemory engine_memory(Parameters<T> const& params, int world, int rank,
+                           Settings const&... settings) {
+  using namespace detail;
+  using Resolved = typename Resolve<Settings...>::type;
+  check_rank(rank, world);
+  TensorList const& tensors = tensors_of(params);
+  auto const checked = EngineSettings<Resolved>::from(tensors, settings...);
+  ShardPlan const plan{checked.sharding, world, rank};
+  ShardLayout const layout(tensors, world, plan.bucket_elements);
+  Arena device;
+  Arena host;
+  ShardArrays const arrays(device, host, tensors, layout, plan);
+  GroupTable const groups(tensors, checked.policies.rule, checked.policies.groups);
+  std::vector<Segment> const segments = arrays.segments(tensors, layout, plan);
+  std::size_t const state = StepLayout<Native<T>, Resolved>::bytes(groups, segments);
+  std::size_t const snapshots =
+      Extras<Cpu, Settings...>::snapshots(settings...) *
+      snapshot_bytes<Native<T>, Resolved>(segments, tensors, groups, plan.stage == 0, rank, world);
+  return {device.used() + Link<Cpu>::relay_bytes(world) + Ledger<Cpu>::bytes(world) +
+              Extras<Cpu, Settings...>::device_bytes(settings...) + (plan.offload ? 0 : state),
+          host.used() + Updater<Cpu, Native<T>, Resolved>::mail_bytes(tensors.all().size()) +
+              snapshots + (plan.offload ? state : 0)};
+}
+
+}  // namespace keel
