@@ -7,6 +7,7 @@ option(KEEL_BUILD_BENCHMARKS "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(KEEL_USE_OPENMP "Use OpenMP threads, if the compiler has them" ON)
 option(KEEL_USE_CUDA "Provide keel::cuda, if nvcc is found" ON)
 option(KEEL_USE_MPI "Provide keel::mpi, if MPI is found" ON)
+option(KEEL_FUZZ "Build the libFuzzer targets, which need clang" OFF)
 option(KEEL_WERROR "Treat warnings in keel's own programs as errors" OFF)
 
 add_library(keel INTERFACE)

@@ -43,24 +43,28 @@ endfunction()
 set(ops_cases ops/cast_test.cpp ops/accumulate_test.cpp ops/grad_stats_test.cpp ops/update_test.cpp)
 set(train_cases
   train/reference_test.cpp train/skip_test.cpp train/scale_test.cpp train/tensors_test.cpp
-  train/rate_test.cpp train/memory_test.cpp train/own_policy_test.cpp train/large_test.cpp)
+  train/rate_test.cpp train/memory_test.cpp train/own_policy_test.cpp train/large_test.cpp
+  train/diagnosis_test.cpp train/probes_test.cpp train/recovery_test.cpp)
 
 keel_unity(kernel_files kernel.cpp ${ops_cases} core/float16_test.cpp core/exact_sum_test.cpp
   math/elementary_test.cpp cpu/isa_test.cpp)
 keel_suite(kernel ${kernel_files})
 
 keel_unity(train_files train.cpp ${train_cases} core/parameters_test.cpp policy/settings_test.cpp
-  policy/schedule_test.cpp)
+  policy/schedule_test.cpp policy/peer_scales_test.cpp policy/headroom_test.cpp
+  policy/guards_test.cpp io/step_log_test.cpp)
 keel_suite(train ${train_files})
+# The kernels are held to account above, and this halves the build.
+target_compile_options(train_tests PRIVATE -O0)
 
 set(engine_cases
   engine/same_bits_test.cpp engine/accumulation_test.cpp engine/verdict_test.cpp
-  engine/borrowed_test.cpp engine/pass_test.cpp engine/start_test.cpp engine/peers_test.cpp)
+  engine/borrowed_test.cpp engine/pass_test.cpp engine/start_test.cpp engine/peers_test.cpp
+  engine/blame_test.cpp engine/recovery_test.cpp)
 
 keel_unity(engine_files engine.cpp ${engine_cases} engine/memory_test.cpp engine/layout_test.cpp
   policy/plan_test.cpp comm/launcher_test.cpp comm/rendezvous_test.cpp)
 keel_suite(engine ${engine_files})
-# The kernels are held to account elsewhere, and this halves the build.
 target_compile_options(engine_tests PRIVATE -O0)
 
 if(TARGET keel::mpi)

@@ -27,6 +27,20 @@ struct Clip {
   }
 };
 
+struct Detector {
+  struct State {};
+  static State start() { return {}; }
+#if !defined(HOST_ONLY_DETECTOR)
+  KEEL_HD
+#endif
+  keel::Cause
+  inspect(State /*state*/, keel::StepFacts const& /*facts*/) const {
+    return {};
+  }
+};
+
 void step(cudaStream_t stream, keel::Parameters<float> const& params) {
-  keel::Optimizer{keel::Cuda{stream}, params, Rule{}, Clip{}}.step_async();
+  keel::Optimizer{keel::Cuda{stream}, params, Rule{}, Clip{},
+                  keel::AnyOf{keel::NonFinite{}, Detector{}}}
+      .step_async();
 }

@@ -30,6 +30,8 @@ void build(keel::Parameters<keel::half> const& params) {
   Optimizer const opt{Cpu{}, params, Zero1{}};
 #elif defined(TWO_STRATEGIES)
   Engine const engine{Cpu{}, params, Zero1{}, Zero3{}};
+#elif defined(RECOVERY_NOT_IN_TYPE)
+  Optimizer<Cpu, half, AdamW> const opt{Cpu{}, params, Retry{}};
 #else
   Optimizer const opt{Cpu{}, params, ClipNorm{}, AdamW{}, Group{"head", AdamW{}}};
 #endif

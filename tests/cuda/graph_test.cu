@@ -46,4 +46,27 @@ TEST_CASE("a captured step replays as eager steps run") {
   CHECK((run_ten_steps(true) == run_ten_steps(false)));
 }
 
+TEST_CASE("captured probes name the first bad tensor in a replay") {
+  cudaStream_t const stream = backend().stream;
+  Single<half> const model({1});
+  Array<half> const activation(random_values<half>(5000, 1));
+  Watched<> opt{backend(), model.params};
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t replay = nullptr;
+  // A capture refuses any wait or allocation.
+  REQUIRE(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal) == cudaSuccess);
+  opt.probes().record("activation", activation.span());
+  opt.step_async();
+  REQUIRE(cudaStreamEndCapture(stream, &graph) == cudaSuccess);
+  REQUIRE(cudaGraphInstantiateWithFlags(&replay, graph, 0) == cudaSuccess);
+  for (float const value : {1.0F, infinity(), 1.0F}) {
+    activation.poke(4321, value);
+    REQUIRE(cudaGraphLaunch(replay, stream) == cudaSuccess);
+    CHECK(opt.report().probe_index == (value == 1 ? -1 : 4321));
+  }
+  CHECK(opt.updates() == 2);
+  cudaGraphExecDestroy(replay);
+  cudaGraphDestroy(graph);
+}
+
 }  // namespace test

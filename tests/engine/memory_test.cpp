@@ -30,14 +30,17 @@ TEST_CASE("the memory estimate is the measured peak") {
     auto const ranks = on_ranks(3, [&](Rank& rank) {
       ToyModel<half> model(rank);
       PeakMemory memory;
-      TestEngine<half> engine{{.memory = &memory}, model.params, rank.comm, sharding};
+      keel::Recovery const recovery{.rollback = {.keep = 3}};
+      TestEngine<half, keel::Probing, keel::Recovery> engine{
+          {.memory = &memory}, model.params, rank.comm, sharding, recovery};
       engine.initialize([&](keel::TensorInit const& tensor) { model.fill(tensor); });
       keel::MicroBatch const batch = engine.micro_batches().at(0);
       auto const pass = engine.begin(batch, 1);
       pass.finish(model(pass, batch));
       bool const applied = engine.step().applied();
       keel::EngineMemory const estimate =
-          keel::engine_memory(model.params, 3, rank.number, sharding, keel::AnyScale{});
+          keel::engine_memory(model.params, 3, rank.number, sharding, keel::AnyScale{},
+                              keel::DivergenceGuard{}, keel::Probing{}, recovery);
       return std::tuple(memory.peak, estimate.device + estimate.host, applied);
     });
     for (auto const& [peak, estimate, applied] : ranks) {
@@ -66,6 +69,14 @@ TEST_CASE("each stage saves what it promises") {
   check({3}, 18.0 / 8, 0);
   check({.stage = 2, .offload = true}, 2, 18.0 / 8);
   check({.stage = 3, .offload = true}, 2.0 / 8, 18.0 / 8);
+
+  // Two snapshots, of which each rank holds an eighth even where it holds all of the state.
+  for (int const stage : {0, 3}) {
+    auto const host =
+        keel::engine_memory(params, 8, 3, keel::Sharding{stage}, keel::Rollback{}).host;
+    check_near(static_cast<double>(host) / static_cast<double>(params.elements()), 2 * 14.0 / 8, 0,
+               0.01);
+  }
 }
 
 }  // namespace test

@@ -11,7 +11,8 @@ TEST_CASE("an overflow on one rank is skipped by all") {
     INFO(describe(sharding));
     auto const ranks = run_script(4, sharding, script, unclipped, keel::DynamicScale{.initial = 8});
     for (Seen const& seen : ranks) {
-      check_mentions(to_string(seen.report), {"skipped", "'w' at index 8500", "8 -> 4"});
+      check_mentions(to_string(seen.report),
+                     {"skipped", "'w' at index 8500", "rank 2, micro-batch 2", "8 -> 4"});
       CHECK(seen.master == std::vector<float>(9000, 1));
       CHECK(seen.calls == ranks[0].calls);
     }
@@ -54,11 +55,11 @@ std::vector<std::pair<std::int64_t, std::string>> run_until_done(
   });
 }
 
-/// All ranks ended alike, at `step` or, with CUDA's lag, one later.
+/// All ranks ended alike, at `step`. With CUDA's lag, a run that is asked to stop takes one more.
 void check_ended(std::vector<std::pair<std::int64_t, std::string>> const& ranks, std::int64_t step,
                  std::initializer_list<std::string_view> parts) {
   for (auto const& rank : ranks) CHECK((rank == ranks[0]));
-  CHECK(ranks[0].first - step == (std::same_as<Backend, keel::Cpu> ? 0 : 1));
+  CHECK(ranks[0].first - step == (std::same_as<Backend, keel::Cpu> || parts.size() > 0 ? 0 : 1));
   check_mentions(ranks[0].second, parts);
 }
 
@@ -91,7 +92,7 @@ TEST_CASE("a periodic digest catches a replica that drifts") {
                                if (rank.number == 2 && engine.attempts() == 1)
                                  rank.write(weights + 77, {1.5F});
                              }),
-              5, {"weights on rank 2 differ"});
+              5, {"weights differ", "on rank 2"});
 }
 
 TestEngine<half>* signalled_engine = nullptr;

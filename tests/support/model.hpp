@@ -55,6 +55,24 @@ template <keel::Element T, keel::UpdateRule Rule>
 using Full =
     keel::Optimizer<Backend, T, Rule, keel::DynamicScale, keel::ClipNorm, keel::LinearDecay>;
 
+using Guards = keel::AnyOf<keel::SpikeGuard, keel::DivergenceGuard>;
+
+template <class... Extras>
+using Watched =
+    keel::Optimizer<Backend, half, keel::AdamW, keel::AnyScale, Guards, keel::Probing, Extras...>;
+
+/// The error that `action` must throw.
+template <std::invocable Action>
+keel::TrainingError error_of(Action action) {
+  try {
+    static_cast<void>(action());
+  } catch (keel::TrainingError const& error) {
+    return error;
+  }
+  FAIL("the run did not end");
+  return keel::TrainingError({});
+}
+
 inline constexpr keel::DynamicScale unit_scale{.initial = 1};
 inline constexpr keel::ClipNorm no_limit{.max_norm = 1e300};
 inline constexpr keel::LinearDecay no_decay{.total = 1, .floor = 1};

@@ -74,7 +74,7 @@ TEST_CASE("a user's detector can reject steps but cannot admit a NaN") {
   Single<float> const model({1});
   OwnOptimizer opt{backend(), model.params};
   model.grads.fill(not_a_number());
-  CHECK(opt.step().cause == keel::Cause::non_finite_gradient);
+  CHECK(keel::overflowed(opt.step().cause));
   model.grads.fill(1);
   for (bool const applied : {true, true, false, true}) CHECK(opt.step().applied() == applied);
 }

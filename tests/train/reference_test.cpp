@@ -125,7 +125,7 @@ TEST_CASE("clipping follows PyTorch in float64", "[reference]") {
       check_near(report.grad_norm, norm, 5e-6);
       check_all_near(opt.slot("w", 0), c["float64"]["clipped"], 5e-7, 0);
     } else {  // A deliberate difference: the peer passes NaN on.
-      CHECK(report.cause == keel::Cause::non_finite_gradient);
+      CHECK(keel::overflowed(report.cause));
       CHECK(model.weights.get() == std::vector<float>(grads.size()));
     }
   }

@@ -24,7 +24,7 @@ TEST_CASE("a skipped step leaves warm state as it was and names the fault") {
   last.grads.poke(36, not_a_number());
   keel::StepReport const report = opt.step(2.5);
   CHECK_FALSE(report.applied());
-  CHECK(report.cause == Cause::non_finite_gradient);
+  CHECK(report.cause == Cause::scale_too_high);
   CHECK(std::isnan(report.grad_norm));
   CHECK(report.updates == 1);
   CHECK(report.attempts == 2);

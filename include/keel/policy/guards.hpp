@@ -22,8 +22,8 @@ struct RobustLevel {
     double step = value - level;
     if (count > 4) {
       // The second term lets a series that has been constant move at all.
-      double const limit = 3 * spread + 0.01 * math::max(distance(level, 0), distance(value, 0));
-      step = math::min(math::max(step, -limit), limit);
+      double const limit = 3 * spread + 0.01 * distance(level, 0);
+      if (limit > 0) step = math::min(math::max(step, -limit), limit);
     }
     level += share * step;
     if (count > 1) spread += share * (distance(step, 0) - spread);

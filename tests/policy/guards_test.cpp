@@ -1,0 +1,122 @@
+#include <cmath>
+#include <random>
+
+#include <keel/policy/guards.hpp>
+
+#include "support/catch.hpp"
+
+namespace test {
+
+struct GuardedRun {
+  keel::AnyOf<keel::DivergenceGuard, keel::SpikeGuard> guards;
+  decltype(guards)::State state = guards.start();
+  std::mt19937 generator;
+  std::int64_t steps = 0;
+
+  explicit GuardedRun(unsigned seed) : generator(seed) {}
+
+  /// Bell-shaped, with a standard deviation of 1, and the same with every standard library.
+  double noise() {
+    double sum = -6;
+    for (int i = 0; i < 12; ++i) sum += static_cast<double>(generator()) * 0x1p-32;
+    return sum;
+  }
+
+  keel::Finding step(double loss, double norm = 1) {
+    return guards.inspect(state,
+                          {.loss = loss, .has_loss = true, .grad_norm = norm, .step = ++steps});
+  }
+
+  /// How many steps had a cause.
+  int flat(int count, double loss, double spread) {
+    int raised = 0;
+    for (int i = 0; i < count; ++i)
+      raised += step(loss + spread * noise(), std::exp(0.25 * noise())).cause != keel::Cause::none
+                    ? 1
+                    : 0;
+    return raised;
+  }
+
+  keel::detail::Counters counters() {
+    keel::detail::Counters all;
+    keel::detail::visit_fields(state, keel::detail::WriteFields{all, ""});
+    return all;
+  }
+};
+
+TEST_CASE("a flat noisy run raises nothing") {
+  for (unsigned seed = 0; seed < 10; ++seed) {
+    for (double const spread : {0.0, 0.02, 0.2, 0.5})
+      CHECK(GuardedRun(seed).flat(2000, 2, spread) == 0);
+  }
+}
+
+TEST_CASE("a finite climb is flagged as divergence while it lasts and is dated") {
+  for (int const length : {50, 200, 3000}) {
+    GuardedRun run(1);
+    REQUIRE(run.flat(500, 2, 0.1) == 0);
+    keel::Finding finding;
+    double loss = 2;
+    while (finding.cause != keel::Cause::divergence && loss < 9) {
+      loss += 7.0 / length;
+      finding = run.step(loss + 0.1 * run.noise());
+    }
+    CHECK(finding.cause == keel::Cause::divergence);
+    CHECK(loss < 7);
+    check_near(finding.usual, 2, 0.05);
+    CHECK(finding.rising_since > 440);
+    CHECK(finding.rising_since <= 500 + length / 50);
+  }
+}
+
+TEST_CASE("a loss that doubles close to zero is no divergence") {
+  GuardedRun run(1);
+  for (int i = 0; i < 400; ++i) run.step(0.001 + 3 * std::exp(-i / 30.0));
+  for (int i = 0; i < 400; ++i) CHECK(run.step(0.001 + 1e-5 * i).cause == keel::Cause::none);
+}
+
+TEST_CASE("a spike is rejected and leaves no trace in either guard") {
+  GuardedRun spiked(2);
+  GuardedRun clean(2);
+  spiked.flat(100, 2, 0.05);
+  clean.flat(100, 2, 0.05);
+  CHECK(spiked.step(5).cause == keel::Cause::loss_spike);
+  CHECK(spiked.step(2, 50).cause == keel::Cause::norm_spike);
+  clean.steps = spiked.steps;
+  spiked.flat(1, 2, 0.05);
+  clean.flat(1, 2, 0.05);
+  CHECK((spiked.counters() == clean.counters()));
+}
+
+TEST_CASE("an outlier that is let through hardly moves the level") {
+  keel::detail::RobustLevel level{};
+  for (int i = 0; i < 100; ++i) level.add(i % 2 == 0 ? 1.9 : 2.1, 32);
+  level.add(1e30, 32);
+  CHECK(level.level < 2.1);
+}
+
+TEST_CASE("new data is adopted and cannot lock a run out") {
+  GuardedRun run(3);
+  run.flat(200, 2, 0.05);
+  for (int i = 0; i < 5; ++i) CHECK(run.step(6).cause == keel::Cause::loss_spike);
+  keel::Finding const first = run.step(6);
+  CHECK(first.adopted);
+  CHECK(first.cause == keel::Cause::none);
+  int adoptions = 0;
+  for (int i = 0; i < 300; ++i) {
+    keel::Finding const finding = run.step(6 + 0.05 * run.noise());
+    REQUIRE(keel::detail::lets_through(finding.cause));
+    adoptions += finding.adopted ? 1 : 0;
+  }
+  CHECK(adoptions == 1);
+  CHECK(run.flat(300, 6, 0.05) == 0);
+  CHECK(run.step(20).cause == keel::Cause::loss_spike);
+}
+
+TEST_CASE("bad settings of a guard are refused inside AnyOf") {
+  check_refused(
+      [] { keel::AnyOf{keel::SpikeGuard{}, keel::DivergenceGuard{.window = 1}}.validate(); },
+      {"DivergenceGuard.window", "1"});
+}
+
+}  // namespace test
