@@ -15,6 +15,7 @@ if(TARGET keel::mpi AND TARGET keel::nccl)
   add_dependencies(gpu_programs sharded_lm_cuda)
 endif()
 
+add_subdirectory(cases)
 add_subdirectory(gpt)
 
 if(NOT KEEL_BUILD_TESTS)

@@ -32,6 +32,10 @@ class Part {
     std::array<char, 32> digits{};
     char* const first = digits.data();
     char* const last = first + digits.size();
+    if (opaque(bit_cast<std::uint64_t>(real_)) << 1 > std::uint64_t{0x7ff} << 53) {
+      text += "nan";  // Its sign means nothing.
+      return;
+    }
     switch (kind_) {
       case Kind::text:
         text += text_;

@@ -16,6 +16,7 @@ namespace detail {
 
 /// Four significant digits, which is all that a person wants.
 [[gnu::cold]] inline std::string brief(double value) {
+  if (!is_finite(value)) return concat(value);
   char digits[32];
   return {digits,
           std::to_chars(digits, digits + sizeof digits, value, std::chars_format::general, 4).ptr};

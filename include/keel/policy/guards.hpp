@@ -111,7 +111,7 @@ struct SpikeGuard {
 /// be given their loss.
 struct DivergenceGuard {
   double rise = 0.15;              ///< The level must be above the best by this share of it,
-  double deviations = 3;           ///< and by so many of the usual changes from step to step,
+  double deviations = 2.5;         ///< and by so many of the usual changes from step to step,
   std::int64_t patience = 8;       ///< for so many steps in a row.
   std::int64_t window = 16;        ///< The steps that the level follows.
   std::int64_t adopt_after = 200;  ///< After so many reports in a row, the level is the new usual.
@@ -166,10 +166,11 @@ struct DivergenceGuard {
 
     // A loss that has fallen almost to zero doubles easily, so a climb must also undo a part of the
     // progress.
-    double const margin = math::max(
-        math::max(rise * detail::distance(state.usual, 0), deviations * state.noise.level),
-        rise / 3 * (state.first - state.best));
-    if (state.loss.count > 1 && level <= state.usual + margin / 2)
+    double const climb =
+        math::max(rise * detail::distance(state.usual, 0), rise / 3 * (state.first - state.best));
+    double const margin = math::max(climb, deviations * state.noise.level);
+    // A diverging loss grows noisy, which must not raise the bar that it has to pass.
+    if (state.loss.count > 1 && (state.noise.count < 4 * window || level <= state.usual + climb))
       state.noise.add(detail::distance(facts.loss, state.last), 4 * window);
     state.last = facts.loss;
 

@@ -137,9 +137,9 @@ class EngineCore {
                                &record->replica);
     }
     std::optional<Progress<P>> verdict = parts_->updater.step(window_.first, rescues);
-    if (rescues && verdict) {
-      if constexpr (rescues) rescue(*verdict, describe_step(*verdict));
-      if (verdict->outcome.action != Action::none) parts_->updater.restart();
+    if constexpr (rescues) {
+      if (verdict) rescue(*verdict, describe_step(*verdict));
+      if (verdict && verdict->outcome.action != Action::none) parts_->updater.restart();
     }
     // A step that was queued behind a fatal one has done nothing, so it takes no samples.
     bool const again =

@@ -1,0 +1,22 @@
+add_library(case_net STATIC net.cpp)
+target_include_directories(case_net PUBLIC .)
+target_compile_options(case_net PRIVATE -O3)
+target_link_libraries(case_net PRIVATE keel_warnings PUBLIC keel::keel)
+
+foreach(case IN ITEMS min_scale divergence first_nan padding global_batch)
+  keel_program(case_${case} ${case}.cpp)
+  target_link_libraries(case_${case} PRIVATE case_net)
+  # The time goes in the model, and optimising the kernels would triple the build.
+  target_compile_options(case_${case} PRIVATE -O0)
+  set_target_properties(case_${case} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/..")
+  if(KEEL_BUILD_TESTS)
+    add_test(NAME "example: case_${case}" COMMAND case_${case})
+  endif()
+endforeach()
+
+if(KEEL_BUILD_TESTS)
+  keel_program(diagnosis_study "${PROJECT_SOURCE_DIR}/tests/study/diagnosis.cpp")
+  target_link_libraries(diagnosis_study PRIVATE case_net)
+  target_compile_options(diagnosis_study PRIVATE -O0)
+  add_test(NAME "study: each fault gets its cause" COMMAND diagnosis_study 1 1)
+endif()
