@@ -35,6 +35,21 @@ KEEL_HD inline double pow_unit(double base, double exponent) {
   return result;
 }
 
+/// The logarithm to base 2 of a count that is at least 1.
+KEEL_HD inline double log2i(std::int64_t count) {
+  auto x = static_cast<double>(count);
+  int whole = 0;
+  for (; x >= 2; ++whole) x /= 2;
+  // Each binary digit of the fraction is one more square.
+  std::int64_t digits = 0;
+  for (int i = 0; i < 56; ++i) {
+    x = mul(x, x);
+    digits = 2 * digits + (x >= 2 ? 1 : 0);
+    if (x >= 2) x /= 2;
+  }
+  return fma(static_cast<double>(digits), 0x1p-56, static_cast<double>(whole));
+}
+
 /// cos(pi x) for x in [0, 1].
 KEEL_HD inline double cospi_unit(double x) {
   // The series of sin(pi (1/2 - x)), whose 13th term is below a double's last place.

@@ -7,6 +7,7 @@
 
 #include <keel/policy/any_scale.hpp>
 #include <keel/policy/describe.hpp>
+#include <keel/policy/peer_schedules.hpp>
 #include <keel/policy/plan.hpp>
 
 // Models whose kind is chosen at run time, so that flags and files do not multiply optimizer types.
@@ -20,9 +21,10 @@ class AnySchedule {
   AnySchedule(CosineDecay const& s) : kind_(Kind::cosine), cosine_(s) {}
   AnySchedule(PolynomialDecay const& s) : kind_(Kind::polynomial), polynomial_(s) {}
   AnySchedule(InverseSqrtDecay const& s) : kind_(Kind::inverse_sqrt), inverse_sqrt_(s) {}
+  AnySchedule(DeepSpeedSchedule const& s) : kind_(Kind::deepspeed), deepspeed_(s) {}
 
  private:
-  enum class Kind : std::uint8_t { constant, linear, cosine, polynomial, inverse_sqrt };
+  enum class Kind : std::uint8_t { constant, linear, cosine, polynomial, inverse_sqrt, deepspeed };
 
   KEEL_DETAIL_ANY_SPACE
   template <std::invocable<ConstantRate const&> F>
@@ -31,6 +33,7 @@ class AnySchedule {
     if (kind_ == Kind::cosine) return f(cosine_);
     if (kind_ == Kind::polynomial) return f(polynomial_);
     if (kind_ == Kind::inverse_sqrt) return f(inverse_sqrt_);
+    if (kind_ == Kind::deepspeed) return f(deepspeed_);
     return f(constant_);
   }
 
@@ -40,6 +43,7 @@ class AnySchedule {
   CosineDecay cosine_;
   PolynomialDecay polynomial_;
   InverseSqrtDecay inverse_sqrt_;
+  DeepSpeedSchedule deepspeed_;
 
  public:
   void validate() const {
@@ -51,6 +55,25 @@ class AnySchedule {
   [[nodiscard]] KEEL_HD double rate_factor(std::int64_t update) const {
     return visit([update](auto const& schedule) { return schedule.rate_factor(update); });
   }
+};
+
+/// `NoClip` or `ClipNorm`.
+class AnyClip {
+ public:
+  AnyClip(NoClip /*policy*/ = {}) {}
+  AnyClip(ClipNorm const& policy) : clips_(true), norm_(policy) {}
+
+  void validate() const { norm_.validate(); }
+  [[nodiscard]] std::string describe() const {
+    return clips_ ? detail::describe(norm_) : detail::describe(NoClip{});
+  }
+  [[nodiscard]] KEEL_HD double clip_factor(StepFacts const& facts) const {
+    return clips_ ? norm_.clip_factor(facts) : NoClip::clip_factor(facts);
+  }
+
+ private:
+  bool clips_ = false;
+  ClipNorm norm_;
 };
 
 /// Any batch size policy, the user's own included.
@@ -101,6 +124,6 @@ class AnyBatchSize {
   std::shared_ptr<Interface const> held_;
 };
 
-static_assert(Schedule<AnySchedule> && BatchSizePolicy<AnyBatchSize>);
+static_assert(Schedule<AnySchedule> && ClipPolicy<AnyClip> && BatchSizePolicy<AnyBatchSize>);
 
 }  // namespace keel

@@ -36,6 +36,7 @@ inline std::string describe(Lion const& r) {
       {{"lr", r.lr}, {"beta1", r.beta1}, {"beta2", r.beta2}, {"weight_decay", r.weight_decay}});
 }
 
+inline std::string describe(NoClip const& /*c*/) { return "the policy NoClip\n"; }
 inline std::string describe(ClipNorm const& c) {
   return lines("ClipNorm", {{"max_norm", c.max_norm}});
 }
