@@ -61,6 +61,7 @@ set(engine_cases
   engine/same_bits_test.cpp engine/accumulation_test.cpp engine/verdict_test.cpp
   engine/borrowed_test.cpp engine/pass_test.cpp engine/start_test.cpp engine/peers_test.cpp
   engine/blame_test.cpp engine/recovery_test.cpp)
+list(APPEND engine_cases io/deepspeed_dispatch_test.cpp)
 
 keel_unity(engine_files engine.cpp ${engine_cases} engine/memory_test.cpp engine/layout_test.cpp
   policy/plan_test.cpp comm/launcher_test.cpp comm/rendezvous_test.cpp)
@@ -122,5 +123,6 @@ keel_suite(safetensors io/safetensors_test.cpp)
 target_link_libraries(safetensors_tests PRIVATE keel::safetensors)
 target_compile_options(safetensors_tests PRIVATE -O0)
 
+include(io/deepspeed.cmake)
 include(headers.cmake)
 add_subdirectory(compile_fail)
