@@ -17,6 +17,7 @@ endif()
 
 add_subdirectory(cases)
 add_subdirectory(gpt)
+add_subdirectory(plan)
 
 if(NOT KEEL_BUILD_TESTS)
   return()
