@@ -1,11 +1,9 @@
 #include <cmath>
-#include <cstdlib>
-#include <fstream>
 #include <string>
 
 #include <keel/io/safetensors.hpp>
 
-#include "support/catch.hpp"
+#include "support/folder.hpp"
 
 namespace test {
 namespace {
@@ -27,26 +25,13 @@ std::string entry(std::string const& name, std::string const& dtype, std::string
          R"(],"data_offsets":[)" + offsets + "]}";
 }
 
-/// A folder that lasts for a scope.
-class Folder {
- public:
-  Folder() { REQUIRE(mkdtemp(path_.data()) != nullptr); }
-  Folder(Folder const&) = delete;
-  ~Folder() { std::filesystem::remove_all(path_); }
-
-  [[nodiscard]] std::string const& path() const { return path_; }
-
-  [[nodiscard]] SafetensorsFile open(std::string const& content) const {
-    std::ofstream(path_ + "/model.st", std::ios::binary) << content;
-    return SafetensorsFile(path_ + "/model.st");
-  }
-
- private:
-  std::string path_ = (std::filesystem::temp_directory_path() / "keel-XXXXXX").string();
-};
+SafetensorsFile open(Folder const& folder, std::string const& content) {
+  write_file(folder / "model.st", content);
+  return SafetensorsFile(folder / "model.st");
+}
 
 void check_bad(std::string const& content, std::string_view cause) {
-  check_refused([&] { return Folder().open(content); }, {"model.st", cause});
+  check_refused([&] { return open(Folder(), content); }, {"model.st", cause});
 }
 
 void check_bad(std::string const& entries, std::size_t data_bytes, std::string_view cause) {
@@ -70,7 +55,7 @@ std::string sample(std::size_t spaces) {
 TEST_CASE("a safetensors file is read at any alignment") {
   for (std::size_t spaces = 0; spaces < 8; ++spaces) {
     Folder const folder;
-    SafetensorsFile opened = folder.open(sample(spaces));
+    SafetensorsFile opened = open(folder, sample(spaces));
     SafetensorsFile const file = std::move(opened);
     REQUIRE(file.tensors().size() == 7);
     CHECK(file.tensors().front().name == "b");
@@ -90,14 +75,30 @@ TEST_CASE("a safetensors file is read at any alignment") {
   }
 }
 
+TEST_CASE("8-bit floats are converted") {
+  auto const values = [](std::string const& dtype) {
+    std::string const codes("\x01\xc0\x7b\x7c\x7f\x80");
+    auto read =
+        open(Folder(), file_of("{" + entry("q", dtype, "6", "0,6") + "}", codes)).read<float>("q");
+    for (float& value : read) value = std::isnan(value) ? -7 : value;
+    return read;
+  };
+  using Floats = std::vector<float>;
+  CHECK(values("F8_E4M3") == Floats{0x1p-9F, -2, 352, 384, -7, 0});
+  CHECK(values("F8_E5M2") == Floats{0x1p-16F, -2, 57344, INFINITY, -7, 0});
+  CHECK(values("F8_E4M3FNUZ") == Floats{0x1p-10F, -1, 176, 192, 240, -7});
+  CHECK(values("F8_E5M2FNUZ") == Floats{0x1p-17F, -1, 28672, 32768, 57344, -7});
+  CHECK(values("F8_E8M0") == Floats{0x1p-126F, 0x1p65F, 0x1p-4F, 0x1p-3F, 1, 2});
+}
+
 TEST_CASE("a safetensors file may hold nothing") {
-  CHECK(Folder().open(file_of("{}", "")).tensors().empty());
-  CHECK(Folder().open(file_of(R"({"__metadata__":null})", "")).metadata().empty());
+  CHECK(open(Folder(), file_of("{}", "")).tensors().empty());
+  CHECK(open(Folder(), file_of(R"({"__metadata__":null})", "")).metadata().empty());
 }
 
 TEST_CASE("reading a tensor checks its name, shape and type") {
   Folder const folder;
-  SafetensorsFile const file = folder.open(sample(0));
+  SafetensorsFile const file = open(folder, sample(0));
   std::vector<float> to(4);
   file.read("w", to.data(), {2, 2});
   CHECK(to[1] == -2.5F);
@@ -109,7 +110,7 @@ TEST_CASE("reading a tensor checks its name, shape and type") {
 
 TEST_CASE("a path that is no file is refused") {
   Folder const folder;
-  check_refused<std::system_error>([&] { return SafetensorsFile(folder.path() + "/lost"); },
+  check_refused<std::system_error>([&] { return SafetensorsFile(folder / "lost"); },
                                    {"cannot open", "/lost"});
   check_refused([&] { return SafetensorsFile(folder.path()); }, {"not a regular file"});
 }

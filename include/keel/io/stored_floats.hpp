@@ -1,0 +1,113 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <span>
+#include <string_view>
+#include <utility>
+
+#include <keel/core/element.hpp>
+
+// The element types of safetensors files, to and from keel's.
+namespace keel::detail::disk {
+
+static_assert(std::endian::native == std::endian::little, "safetensors data is little-endian");
+
+/// The bits in an element, or 0 for an unknown type.
+inline std::int64_t stored_bits(std::string_view dtype) {
+  constexpr std::pair<std::string_view, int> known[] = {
+      {"F4", 4},      {"F6_E2M3", 6}, {"F6_E3M2", 6}, {"BOOL", 8},        {"U8", 8},
+      {"I8", 8},      {"F8_E4M3", 8}, {"F8_E5M2", 8}, {"F8_E4M3FNUZ", 8}, {"F8_E5M2FNUZ", 8},
+      {"F8_E8M0", 8}, {"U16", 16},    {"I16", 16},    {"F16", 16},        {"BF16", 16},
+      {"U32", 32},    {"I32", 32},    {"F32", 32},    {"U64", 64},        {"I64", 64},
+      {"F64", 64},    {"C64", 64}};
+  for (auto const& [name, bits] : known) {
+    if (name == dtype) return bits;
+  }
+  return 0;
+}
+
+/// The format does not say how floats of less than a byte are packed.
+inline bool is_convertible_float(std::string_view dtype) {
+  return dtype == "BF16" || (dtype.starts_with('F') && stored_bits(dtype) >= 8);
+}
+
+inline char const* stored_name(DType type) {
+  if (type == DType::f32) return "F32";
+  return type == DType::f16 ? "F16" : "BF16";
+}
+
+inline float float8_value(std::string_view dtype, int code) {
+  auto const nan = bit_cast<float>(0x7fc00000U);
+  if (dtype == "F8_E5M2") return half::from_bits(static_cast<std::uint16_t>(code << 8));
+  if (dtype == "F8_E8M0") return code == 0xff ? nan : std::ldexp(1.0F, code - 127);
+  // The rest have no infinity. FNUZ spends the negative zero on NaN, and has a bias one higher.
+  bool const fnuz = dtype.ends_with("FNUZ");
+  if (fnuz ? code == 0x80 : (code & 0x7f) == 0x7f) return nan;
+  int const width = dtype.starts_with("F8_E4M3") ? 3 : 2;
+  int const bias = (64 >> width) - (fnuz ? 0 : 1);
+  int const exponent = (code & 0x7f) >> width;
+  int const digits = (code & ((1 << width) - 1)) | (exponent > 0 ? 1 << width : 0);
+  float const size = std::ldexp(static_cast<float>(digits), std::max(exponent, 1) - bias - width);
+  return code >= 0x80 ? -size : size;
+}
+
+/// Neither side need be aligned.
+template <std::convertible_to<double> From, Element To>
+void convert(void const* from, void* to, std::size_t count) {
+  if constexpr (std::same_as<From, To>) {
+    if (count > 0) std::memcpy(to, from, count * sizeof(To));
+  } else {
+    for (std::size_t i = 0; i < count; ++i) {
+      From value;
+      std::memcpy(&value, static_cast<std::byte const*>(from) + i * sizeof value, sizeof value);
+      auto const converted = static_cast<To>(value);
+      std::memcpy(static_cast<std::byte*>(to) + i * sizeof(To), &converted, sizeof(To));
+    }
+  }
+}
+
+/// @pre `is_convertible_float(dtype)`.
+template <Element T>
+void decode(std::string_view dtype, std::byte const* from, std::span<T> to) {
+  using To = Native<T>;
+  if (dtype == "F16") return convert<half, To>(from, to.data(), to.size());
+  if (dtype == "BF16") return convert<bfloat16, To>(from, to.data(), to.size());
+  if (dtype == "F32") return convert<float, To>(from, to.data(), to.size());
+  if (dtype == "F64") return convert<double, To>(from, to.data(), to.size());
+  std::array<To, 256> table{};
+  for (int code = 0; To & value : table) value = float8_value(dtype, code++);
+  for (T& element : to)
+    std::memcpy(static_cast<void*>(&element), &table[static_cast<std::size_t>(*from++)], sizeof(T));
+}
+
+/// Narrows values where they lie, and gives their bytes.
+inline std::span<std::byte const> encode(DType type, std::span<float> values) {
+  if (type == DType::f16) convert<float, half>(values.data(), values.data(), values.size());
+  if (type == DType::bf16) convert<float, bfloat16>(values.data(), values.data(), values.size());
+  return std::as_bytes(values).first(values.size() * static_cast<std::size_t>(size_of(type)));
+}
+
+/// Whether `type` holds every value as a finite number.
+inline bool all_fit(DType type, std::span<float const> values) {
+  // A magnitude past the limit borrows from the top bit. Whole rows let the compiler vectorise.
+  std::array<std::uint32_t, 16> borrows{};
+  std::array<std::uint32_t, 16> row{};
+  std::uint32_t const limit = largest_bits(type);
+  auto const add = [&](std::size_t count) {
+    std::memcpy(row.data(), values.data(), count * sizeof(float));
+    for (std::size_t i = 0; i < row.size(); ++i) borrows[i] |= limit - (row[i] & magnitude_mask);
+    values = values.subspan(count);
+  };
+  while (values.size() >= row.size()) add(row.size());
+  if (!values.empty()) add(values.size());
+  return std::ranges::max(borrows) <= magnitude_mask;
+}
+
+}  // namespace keel::detail::disk
