@@ -92,6 +92,17 @@ class TensorList {
     return found->second;
   }
 
+  /// Each tensor's names, with its own first and then those tied to it.
+  [[nodiscard]] std::vector<std::vector<std::string>> names() const {
+    std::vector<std::vector<std::string>> lists;
+    lists.reserve(tensors_.size());
+    for (Tensor const& tensor : tensors_) lists.push_back({tensor.name});
+    for (auto const& [name, index] : names_) {
+      if (name != tensors_[index].name) lists[index].push_back(name);
+    }
+    return lists;
+  }
+
   /// The tensor that holds an element, given its position among all elements.
   [[nodiscard]] Tensor const& at_position(std::int64_t position) const {
     return *std::ranges::partition_point(

@@ -50,8 +50,10 @@ class EngineState final : public StepState<B, Holder, T, P> {
     return list;
   }
 
+  void require_values(char const* call) const override { core_.require_values(call); }
+
   [[nodiscard]] Counters counters() override {
-    core_.require_values("saving");
+    require_values("save");
     Counters all = Base::counters();
     cursor().fields(WriteFields{all, "data."});
     return all;

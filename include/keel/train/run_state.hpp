@@ -42,6 +42,14 @@ struct Share {
     return cut;
   }
 
+  /// Visits it in parts that are small enough to copy through the cache.
+  template <std::invocable<Share const&> Visit>
+  void for_each_part(Visit visit) const {
+    constexpr std::int64_t length = 1 << 16;
+    for (std::int64_t first = 0; first < count; first += length)
+      visit(part(first, least(length, count - first)));
+  }
+
   template <std::invocable<ShareArray&> Visit>
   void for_each_array(Visit visit) {
     for (ShareArray* array : {&weights, &master})
@@ -116,6 +124,12 @@ class RunState {
   /// last flagged divergence began or 0, and "rule.kind" says what the slots mean.
   [[nodiscard]] virtual Counters counters() = 0;
 
+  /// What the slots mean. Unlike the counters, it is there before the tensors have values.
+  [[nodiscard]] virtual std::string rule_kind() const = 0;
+
+  /// Refuses `call` while declared tensors have no values.
+  virtual void require_values(char const* /*call*/) const {}
+
   /// The program's settings, in lines of the form "Type.setting = value".
   [[nodiscard]] virtual std::string settings() const = 0;
 
@@ -135,6 +149,24 @@ class RunState {
   /// Collective. Brings the shares' weights to where the model reads them, and drops snapshots.
   /// With `complete`, every declared tensor now has its values, as after `initialize`.
   virtual void publish(bool complete) = 0;
+
+  /// The shares that this rank answers for.
+  [[nodiscard]] std::vector<Share> owned() const {
+    return ranks_differ() ? shares() : owned_shares(shares(), rank(), world());
+  }
+
+  /// Collective. After each rank has written what it owns, gives all ranks what they all hold.
+  template <std::predicate<Share const&> Written>
+  void spread(Written written) {
+    std::vector<Share> common = shares();
+    std::erase_if(common, [](Share const& share) { return !share.everywhere; });
+    for (int root = 0; root < world(); ++root) {
+      for (Share share : owned_shares(common, root, world())) {
+        if (written(share))
+          share.for_each_array([&](ShareArray array) { replicate(share, array, root); });
+      }
+    }
+  }
 
   // Values as floats, whatever they are stored as. `share` may be any `part` of a share.
 

@@ -85,8 +85,12 @@ class StepState : public RunState {
 
   [[nodiscard]] Counters counters() override {
     Counters all = step_.progress().save(step_.judges());
-    all["rule.kind"] = kind_name(step_.groups().rules()[0]);
+    all["rule.kind"] = rule_kind();
     return all;
+  }
+
+  [[nodiscard]] std::string rule_kind() const override {
+    return kind_name(step_.groups().rules()[0]);
   }
 
   [[nodiscard]] std::string settings() const override { return step_.settings(); }
