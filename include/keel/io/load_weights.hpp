@@ -1,0 +1,176 @@
+#pragma once
+
+// Loads pretrained weights. It needs nlohmann/json and POSIX: link keel::safetensors.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <set>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <keel/io/safetensors_set.hpp>
+#include <keel/io/saturation.hpp>
+#include <keel/io/together.hpp>
+
+namespace keel {
+
+struct LoadWeightsOptions {
+  /// A tensor's name in the file is `prefix`, then what `rename` makes of its name in the program.
+  std::string prefix = {};
+  std::function<std::string(std::string_view)> rename = {};
+  /// Whether a tensor that the file lacks keeps its values. Otherwise the load is refused.
+  bool allow_missing = false;
+};
+
+/// The same on every rank, unless ranks hold models of their own.
+struct LoadedWeights {
+  std::vector<std::string> missing;  ///< The program's tensors that the file lacks.
+  std::vector<std::string> unused;   ///< The file's tensors that the program lacks.
+  std::vector<OutOfRange> out_of_range;
+  std::vector<std::string> notes;  ///< All of those, in words.
+};
+
+namespace detail::disk {
+
+class WeightsReader {
+ public:
+  LoadedWeights report;
+
+  /// Pairs the program's tensors with the file's.
+  WeightsReader(RunState& state, Path const& path, LoadWeightsOptions const& options)
+      : state_(state), set_(path) {
+    std::set<std::string> used;
+    for (std::vector<std::string> const& names : state.tensors().names()) {
+      Tensor const& tensor = state.tensors().all()[sources_.size()];
+      std::vector<std::string>& found = sources_.emplace_back();
+      for (std::string const& name : names) {
+        std::string stored = options.prefix + (options.rename ? options.rename(name) : name);
+        if (!set_.files().contains(stored)) continue;
+        check_entry(tensor, stored, found.empty());
+        used.insert(stored);
+        found.push_back(std::move(stored));
+      }
+      if (found.empty()) report.missing.push_back(tensor.name);
+    }
+    for (auto const& [name, file] : set_.files()) {
+      if (!used.contains(name)) report.unused.push_back(name);
+    }
+    if (!report.missing.empty()) note(" lacks ", report.missing);
+    if (!report.unused.empty()) note(" has tensors that the program lacks: ", report.unused);
+    // A load that finds nothing at all is a mistake in the names.
+    if (!report.missing.empty() && (!options.allow_missing || used.empty())) {
+      refuse(report.notes[0], report.unused.empty() ? "" : ", but has ", some_of(report.unused),
+             "; see the options prefix, rename and allow_missing");
+    }
+  }
+
+  [[nodiscard]] bool has(Share const& share) const { return !sources_[share.tensor].empty(); }
+
+  void verify(Saturation& saturation) {
+    std::vector<float> twin;
+    for_each_block([&](Share const& part, std::span<float const> values) {
+      std::vector<std::string> const& names = sources_[part.tensor];
+      saturation.add(part.tensor, values);
+      if (!state_.tensors().all()[part.tensor].options.frozen && !all_fit(DType::f32, values)) {
+        auto const bad = std::ranges::find_if(
+            values, [](float value) { return magnitude_bits(value) >= infinity_bits; });
+        refuse_entry(set_.file_of(names[0]), names[0], "has ", *bad, " at index ",
+                     part.offset + (bad - values.begin()), ", as fp32");
+      }
+      for (std::string const& name : std::span(names).subspan(1)) {
+        twin.resize(values.size());
+        set_.read(name, part.offset, twin);
+        if (std::memcmp(twin.data(), values.data(), values.size_bytes()) != 0)
+          differs(name, names[0]);
+      }
+    });
+  }
+
+  void load() {
+    for_each_block([&](Share const& part, std::span<float const> values) {
+      state_.write_weights(part, values);
+    });
+  }
+
+ private:
+  void note(std::string_view what, std::vector<std::string> const& names) {
+    report.notes.push_back(concat(quote(set_.path()), what, some_of(names)));
+  }
+
+  [[noreturn]] void differs(std::string const& name, std::string const& twin) const {
+    refuse_entry(set_.file_of(name), name, "differs from ", excerpt(twin),
+                 ", but the program ties them");
+  }
+
+  void check_entry(Tensor const& tensor, std::string const& name, bool first) {
+    Entry const& entry = set_.entry(name);
+    Path const file = set_.file_of(name);
+    require_floats(file, name, entry.dtype);
+    if (first ? entry.shape != tensor.shape : entry.count != tensor.count) {
+      refuse_entry(file, name, "has the shape ", to_string(entry.shape), ", but '", tensor.name,
+                   "' has ", to_string(tensor.shape));
+    }
+    if (stored_bits(entry.dtype) > 8) return;
+    for (char const* const suffix : {"_scale", "_scale_inv"}) {
+      if (!set_.files().contains(name + suffix)) continue;
+      refuse_entry(file, name, "is quantised, and means nothing without ", excerpt(name + suffix),
+                   "; dequantise the model first");
+    }
+  }
+
+  void for_each_block(std::function<void(Share const&, std::span<float const>)> const& take) {
+    std::vector<float> values;
+    for (Share const& share : state_.owned()) {
+      if (!has(share)) continue;
+      share.for_each_part([&](Share const& part) {
+        values.resize(static_cast<std::size_t>(part.count));
+        set_.read(sources_[part.tensor][0], part.offset, values);
+        take(part, values);
+      });
+    }
+  }
+
+  RunState& state_;
+  SafetensorsSet set_;
+  std::vector<std::vector<std::string>> sources_;  ///< Each tensor's names in the file.
+};
+
+inline LoadedWeights read_weights(RunState& state, Path const& path,
+                                  LoadWeightsOptions const& options) {
+  std::unique_ptr<WeightsReader> reader;
+  Saturation saturation(state);
+  together(state, [&] {
+    reader = std::make_unique<WeightsReader>(state, path, options);
+    reader->verify(saturation);
+  });
+  overwrite_together(state, [&] { reader->load(); });
+  state.spread([&](Share const& share) { return reader->has(share); });
+  LoadedWeights report = std::move(reader->report);
+  state.publish(report.missing.empty());
+  report.out_of_range = saturation.total();
+  for (OutOfRange const& found : report.out_of_range) report.notes.push_back(to_string(found));
+  return report;
+}
+
+}  // namespace detail::disk
+
+/// Collective. Sets weights and masters from a safetensors file, a model.safetensors.index.json or
+/// a folder with either. Each rank reads only its part. Slots and counters stay as they are.
+///
+/// @throws std::invalid_argument for a bad file, a missing tensor, another shape, or a value that
+/// is not finite; std::system_error if a file cannot be read. Both leave the run unchanged.
+template <Checkpointable Run>
+[[nodiscard]] LoadedWeights load_weights(Run& run, std::filesystem::path const& path,
+                                         LoadWeightsOptions const& options = {}) {
+  return detail::disk::read_weights(*run_state(run), path, options);
+}
+
+}  // namespace keel

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <keel/io/json_file.hpp>
+#include <keel/io/stored_floats.hpp>
+#include <keel/train/run_state.hpp>
+
+namespace keel {
+
+/// Loaded values that a tensor's 16-bit weights cannot hold. The weights saturate, and masters keep
+/// the values.
+struct OutOfRange {
+  std::string name;
+  DType type = DType::f16;
+  std::int64_t count = 0;
+  float largest = 0;  ///< In magnitude.
+};
+
+inline std::string to_string(OutOfRange const& found) {
+  return detail::concat("'", found.name, "' has ", found.count,
+                        found.count == 1 ? " value" : " values", " outside ", name_of(found.type),
+                        "'s range, up to ", found.largest, ", so its weights saturate there");
+}
+
+namespace detail::disk {
+
+/// Counts the finite values that will saturate as they are loaded.
+class Saturation {
+ public:
+  explicit Saturation(RunState& state) : state_(state) {}
+
+  void add(std::size_t tensor, std::span<float const> values) {
+    DType const type = state_.tensors().all()[tensor].weight_type;
+    if (type == DType::f32 || all_fit(type, values)) return;
+    for (float const value : values) {
+      std::uint32_t const bits = magnitude_bits(value);
+      if (bits > largest_bits(type) && bits < infinity_bits) tallies_[tensor].add(1, bits);
+    }
+  }
+
+  /// Collective. Over all ranks that hold this model.
+  [[nodiscard]] std::vector<OutOfRange> total() {
+    std::map<std::size_t, Tally> sums = tallies_;
+    if (!state_.ranks_differ()) {
+      Json mine = Json::array();
+      for (auto const& [tensor, tally] : sums) mine.push_back({tensor, tally.count, tally.largest});
+      sums.clear();
+      for (std::string const& text : state_.all_gather(mine.dump())) {
+        for (Json const& row : from_text(text))
+          sums[row[0].get<std::size_t>()].add(row[1].get<std::int64_t>(),
+                                              row[2].get<std::uint32_t>());
+      }
+    }
+    std::vector<OutOfRange> found;
+    for (auto const& [index, tally] : sums) {
+      Tensor const& tensor = state_.tensors().all()[index];
+      found.push_back(
+          {tensor.name, tensor.weight_type, tally.count, bit_cast<float>(tally.largest)});
+    }
+    return found;
+  }
+
+ private:
+  struct Tally {
+    std::int64_t count = 0;
+    std::uint32_t largest = 0;
+
+    void add(std::int64_t more, std::uint32_t bits) {
+      count += more;
+      largest = std::max(largest, bits);
+    }
+  };
+
+  RunState& state_;
+  std::map<std::size_t, Tally> tallies_;
+};
+
+}  // namespace detail::disk
+}  // namespace keel
