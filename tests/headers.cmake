@@ -15,6 +15,9 @@ foreach(library IN ITEMS mpi nccl)
   endif()
 endforeach()
 
+# Each file that parses JSON takes seconds, so these parts are compiled only inside their headers.
+list(FILTER headers EXCLUDE REGEX "/io/(checkpoint_.*|json_file|safetensors_(layout|set)|saturation)\\.hpp")
+
 set(header_files "")
 foreach(header IN LISTS headers)
   string(REGEX REPLACE "\\.hpp$" ".cpp" file "headers/${header}")
@@ -35,6 +38,6 @@ endif()
 file(CONFIGURE OUTPUT headers/main.cpp CONTENT
   "#include <keel/keel.hpp>\nint main() { return keel::is_supported(keel::select_isa()) ? 0 : 1; }\n")
 keel_program(headers_link "${CMAKE_CURRENT_BINARY_DIR}/headers/main.cpp" ${header_files})
-target_link_libraries(headers_link PRIVATE keel::safetensors ${optional})
+target_link_libraries(headers_link PRIVATE keel::checkpoint ${optional})
 target_compile_options(headers_link PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
 add_test(NAME "headers: each compiles alone and all link together" COMMAND headers_link)

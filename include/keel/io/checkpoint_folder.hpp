@@ -1,0 +1,243 @@
+#pragma once
+
+#include <algorithm>
+#include <charconv>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include <keel/io/checkpoint_manifest.hpp>
+#include <keel/io/together.hpp>
+
+namespace keel {
+
+/// A checkpoint as its manifest and the sizes of its files describe it.
+struct CheckpointInfo {
+  std::filesystem::path path;
+  std::int64_t step = 0;
+  std::int64_t diverged_at = 0;  ///< The step at which its last flagged divergence began, or 0.
+  bool finite = true;            ///< Whether all its trained weights and their slots are.
+  std::string problem = {};      ///< Why it cannot be loaded, if that is known.
+};
+
+// The folder of a run's checkpoints: their names, and which of them are kept.
+namespace detail::disk {
+
+/// Left by a resume that had to pass over a checkpoint, so that pruning does not count on it.
+inline constexpr char const* damage_note = "damaged.txt";
+
+/// A name with two numbers in it.
+struct NamePattern {
+  std::string_view before;
+  std::string_view between;
+  std::string_view after;
+  std::size_t first_digits;  ///< At least, so that names sort.
+  std::size_t second_digits;
+
+  using Numbers = std::pair<std::int64_t, std::int64_t>;
+
+  [[nodiscard]] std::string name(std::int64_t first, std::int64_t second) const {
+    auto const padded = [](std::string const& number, std::size_t digits) {
+      return std::string(digits - std::min(digits, number.size()), '0') + number;
+    };
+    return concat(before, padded(concat(first), first_digits), between,
+                  padded(concat(second), second_digits), after);
+  }
+
+  [[nodiscard]] std::optional<Numbers> match(std::string const& text) const {
+    std::size_t const middle = text.find(between, before.size());
+    if (middle == std::string::npos) return {};
+    Numbers found{-1, -1};
+    char const* const end = text.data() + text.size();
+    std::from_chars(text.data() + before.size(), end, found.first);
+    std::from_chars(text.data() + middle + between.size(), end, found.second);
+    bool const sane = found.first >= 0 && found.second >= 0 && found.second < INT64_MAX;
+    return sane && name(found.first, found.second) == text ? std::optional(found) : std::nullopt;
+  }
+};
+
+// Saves are numbered, because a run that goes back to an earlier step has to resume from there.
+inline constexpr NamePattern checkpoint_names{"step-", "-save-", "", 8, 1};
+inline constexpr NamePattern partial_names{".step-", "-save-", ".partial", 8, 1};
+inline constexpr NamePattern shard_names{"rank-", "-of-", ".safetensors", 5, 5};
+
+inline Path partial_of(Path const& checkpoint) {
+  return checkpoint.parent_path() / concat(".", checkpoint.filename().string(), ".partial");
+}
+
+inline bool is_own_file(std::string const& name) {
+  return name == manifest_name || name == damage_note || shard_names.match(name);
+}
+
+/// The note only guides pruning, so a folder that cannot be written does without.
+inline bool note_damage(Path const& checkpoint, std::string const& cause) {
+  try {
+    File::create(checkpoint / damage_note).write(0, bytes_of(cause + '\n'));
+    return true;
+  } catch (std::system_error const&) {
+    return false;
+  }
+}
+
+/// A folder that does not exist has none.
+inline std::vector<std::string> names_in(Path const& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (std::filesystem::directory_iterator at(folder, error), end; at != end; at.increment(error))
+    names.push_back(at->path().filename().string());
+  if (error && error != std::errc::no_such_file_or_directory)
+    fail_to("list", folder, error.value());
+  return names;
+}
+
+/// The checkpoints in a folder, the last saved first.
+inline std::vector<Path> find_checkpoints(Path const& folder) {
+  std::set<std::tuple<std::int64_t, std::int64_t, std::string>, std::greater<>> found;
+  for (std::string const& name : names_in(folder)) {
+    auto const numbers = checkpoint_names.match(name);
+    if (!numbers || !std::filesystem::is_directory(folder / name)) continue;
+    // Pruning leaves a folder that has files of the user's.
+    std::vector<std::string> const files = names_in(folder / name);
+    if (files.empty() || std::ranges::any_of(files, is_own_file))
+      found.emplace(numbers->second, numbers->first, name);
+  }
+  std::vector<Path> paths;
+  paths.reserve(found.size());
+  for (auto const& [save, step, name] : found) paths.push_back(folder / name);
+  return paths;
+}
+
+struct Listed : CheckpointInfo {
+  std::int64_t rising_since = 0;  ///< A climb that may yet be flagged, after the one that was.
+  bool later_version = false;
+
+  [[nodiscard]] bool good() const { return problem.empty() && finite; }
+};
+
+inline std::vector<Listed> list_checkpoints(Path const& folder) {
+  std::vector<Listed> list;
+  for (Path const& path : find_checkpoints(folder)) {
+    Listed& listed = list.emplace_back();
+    listed.path = path;
+    if (auto const numbers = checkpoint_names.match(path.filename().string()))
+      listed.step = numbers->first;
+    try {
+      Manifest const manifest = read_manifest(path);
+      listed.diverged_at = manifest.diverged_at();
+      listed.rising_since = manifest.rising_since();
+      listed.finite = manifest.finite;
+      check_shard_sizes(path, manifest);
+      if (std::filesystem::exists(path / damage_note))
+        listed.problem = concat("a resume found it damaged; see ", quote(path / damage_note));
+    } catch (std::exception const& error) {
+      listed.problem = reason(error);
+      listed.later_version = dynamic_cast<LaterVersion const*>(&error) != nullptr;
+    }
+  }
+  return list;
+}
+
+/// The last good checkpoint that was saved before `list[index]` and is of a step before `began`.
+inline Listed const* last_before(std::span<Listed const> list, std::size_t index,
+                                 std::int64_t began) {
+  for (Listed const& older : list.subspan(index + 1)) {
+    if (older.good() && older.step < began) return &older;
+  }
+  return nullptr;
+}
+
+/// The checkpoints that can go, from a list that starts with the one just saved.
+inline std::vector<Path> surplus(std::span<Listed const> list, std::int64_t keep) {
+  std::vector<Path> paths;
+  std::set<Listed const*> needed;
+  std::set<std::int64_t> steps;  // Of the good ones so far.
+  std::int64_t counted = 0;
+  bool has_non_finite = false;
+  for (std::size_t i = 0; i < list.size(); ++i) {
+    Listed const& one = list[i];
+    bool kept = counted < keep;
+    if (one.good()) {
+      // Only the way that led here counts, and not a branch that the run has gone back on.
+      if (kept && (steps.empty() || one.step < *steps.begin()) && one.step <= list[0].step)
+        ++counted;
+      bool const replaced = !steps.insert(one.step).second;
+      kept = !replaced && (kept || one.step > list[0].step);
+    } else if (one.problem.empty()) {
+      kept = !std::exchange(has_non_finite, true) && kept;
+    }
+    if (kept)
+      needed.insert(
+          {last_before(list, i, one.diverged_at), last_before(list, i, one.rising_since)});
+    if (!kept && !needed.contains(&one) && !one.later_version) paths.push_back(one.path);
+  }
+  return paths;
+}
+
+/// Removes keel's files from a folder, and the folder if that empties it. Follows no link.
+inline void discard(Path const& folder) {
+  if (!std::filesystem::is_directory(std::filesystem::symlink_status(folder))) return;
+  for (std::string const& name : names_in(folder)) {
+    if (is_own_file(name) && ::unlink((folder / name).c_str()) != 0)
+      fail_to("remove", folder / name);
+  }
+  if (names_in(folder).empty()) std::filesystem::remove(folder);
+}
+
+/// The same where a failure must not stop the caller, or hide another error.
+inline bool try_discard(Path const& folder) {
+  try {
+    discard(folder);
+    return !std::filesystem::exists(std::filesystem::symlink_status(folder));
+  } catch (std::exception const&) {
+    return false;
+  }
+}
+
+/// Removes what killed saves have left, and names the next checkpoint.
+inline std::string prepare_folder(Path const& folder, std::int64_t step) {
+  std::int64_t last = 0;
+  for (std::string const& name : names_in(folder)) {
+    auto numbers = checkpoint_names.match(name);
+    if (auto const partial = partial_names.match(name); partial && !try_discard(folder / name))
+      numbers = partial;
+    if (numbers) last = std::max(last, numbers->second);
+  }
+  return checkpoint_names.name(step, last + 1);
+}
+
+/// The save has succeeded by now, so a failure here is only a note.
+inline std::vector<std::string> prune(Path const& folder, std::int64_t keep) {
+  std::vector<std::string> notes;
+  auto const attempt = [&](std::function<void()> const& action) {
+    try {
+      action();
+    } catch (std::exception const& error) {
+      notes.push_back("an old checkpoint stays: " + reason(error));
+    }
+  };
+  std::vector<Path> paths;
+  attempt([&] { paths = surplus(list_checkpoints(folder), keep); });
+  for (Path const& path : paths) {
+    attempt([&] {
+      if (std::filesystem::is_symlink(path)) return;
+      if (!std::ranges::all_of(names_in(path), is_own_file)) return discard(path);
+      commit(path, partial_of(path));  // So that a kill leaves no half of a checkpoint in sight.
+      discard(partial_of(path));
+    });
+  }
+  return notes;
+}
+
+}  // namespace detail::disk
+}  // namespace keel

@@ -1,0 +1,180 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <keel/io/checkpoint_folder.hpp>
+#include <keel/io/checkpoint_match.hpp>
+#include <keel/io/checkpoint_shard.hpp>
+
+namespace keel {
+
+/// The same on every rank.
+struct SavedCheckpoint {
+  std::filesystem::path path;
+  std::int64_t step = 0;
+  std::vector<std::string> notes = {};  ///< Worth telling the user; usually none.
+};
+
+namespace detail::disk {
+
+/// One save. Ranks write their shards into a hidden folder, which rank 0 completes and renames.
+class CheckpointWriter {
+ public:
+  CheckpointWriter(RunState& state, std::string_view blob, Counters counters)
+      : state_(state), blob_(blob), steps_(state.steps()) {
+    manifest_.counters = std::move(counters);
+    manifest_.settings = lines_of(state.settings());
+  }
+
+  SavedCheckpoint save(Path const& folder, std::int64_t keep) {
+    std::optional<File> lock;
+    std::string const name = from_first_rank(state_, [&] {
+      make_folder(folder);
+      if (!lock.emplace(File::folder(folder)).try_lock())
+        fail_to("save while another process is saving to", folder, EBUSY);
+      std::string next = prepare_folder(folder, manifest_.step());
+      make_folder(partial_of(folder / next));
+      return next;
+    });
+    SavedCheckpoint saved{folder / name, manifest_.step()};
+    Path const partial = partial_of(saved.path);
+    try {
+      auto const parts = gather(state_, [&] { return to_text(write_part(partial)); });
+      std::string const notes = from_first_rank(state_, [&] {
+        std::vector<std::string> found = write_manifest(partial, parts);
+        commit(partial, saved.path);
+        for (std::string& note : prune(folder, keep)) found.push_back(std::move(note));
+        return to_text(found);
+      });
+      from_text(notes).get_to(saved.notes);
+    } catch (...) {
+      // A full disk gets its space back now, and not at the next save.
+      if (state_.rank() == 0) try_discard(partial);
+      throw;
+    }
+    return saved;
+  }
+
+ private:
+  struct Array {
+    Share share;
+    int slot;
+    DType type;
+  };
+
+  [[nodiscard]] bool leads_model() const { return state_.rank() == 0 || state_.ranks_differ(); }
+
+  [[nodiscard]] std::vector<Array> own_arrays() const {
+    std::vector<Array> arrays;
+    std::vector<Array> narrow;  // They go last, so that all are aligned.
+    for (Share const& share : state_.owned()) {
+      DType const type = share.master.data != nullptr ? DType::f32 : share.weights.type;
+      (type == DType::f32 ? arrays : narrow).push_back({share, ArrayKey::weights, type});
+      for (int slot = 0; slot < state_.slots_of(share.tensor); ++slot)
+        arrays.push_back({share, slot, DType::f32});
+    }
+    arrays.insert(arrays.end(), narrow.begin(), narrow.end());
+    return arrays;
+  }
+
+  /// Writes this rank's shard, and returns what the manifest needs to know of it.
+  Json write_part(Path const& partial) {
+    std::vector<Tensor> const& tensors = state_.tensors().all();
+    for (Tensor const& tensor : tensors) require_utf8(tensor.name);
+    std::vector<Array> const arrays = own_arrays();
+    std::vector<Entry> entries;
+    for (auto const& [share, slot, type] : arrays) {
+      ArrayKey const key{tensors[share.tensor].name, slot, share.offset};
+      entries.push_back({key.text(), stored_name(type), share.count});
+    }
+    if (leads_model() && !blob_.empty()) entries.push_back({blob_key, "U8", blob_.size()});
+
+    std::string non_finite;
+    std::vector<float> values;
+    auto const block = [&](std::size_t index, std::int64_t first, std::int64_t count) {
+      auto const size = static_cast<std::size_t>(count);
+      if (index == arrays.size())
+        return bytes_of(blob_.substr(static_cast<std::size_t>(first), size));
+      auto const& [share, slot, type] = arrays[index];
+      Share const part = share.part(first, count);
+      values.resize(size);
+      slot == ArrayKey::weights
+          ? state_.read_weights(part, values)
+          : state_.read(part, part.slots[static_cast<std::size_t>(slot)], values);
+      // A frozen tensor may be a mask of infinities.
+      Tensor const& tensor = tensors[share.tensor];
+      if (non_finite.empty() && !tensor.options.frozen && !all_fit(DType::f32, values))
+        non_finite = tensor.name;
+      return encode(type, values);
+    };
+    SavedModel model;
+    model.shards.push_back(write_shard(partial / shard_names.name(state_.rank(), state_.world()),
+                                       std::move(entries), manifest_.block_bytes, block));
+    if (leads_model()) model.tensors = describe_tensors();
+    Json part = to_json(model);
+    part["non_finite"] = non_finite;
+    part["blob"] = leads_model() || !blob_.empty() ? to_hex(hash_of(bytes_of(blob_))) : "";
+    return part;
+  }
+
+  [[nodiscard]] std::vector<SavedTensor> describe_tensors() const {
+    std::vector<SavedTensor> saved;
+    for (std::vector<std::string>& names : state_.tensors().names()) {
+      std::size_t const index = saved.size();
+      Tensor const& tensor = state_.tensors().all()[index];
+      saved.push_back({std::move(names), tensor.shape, name_of(tensor.weight_type),
+                       state_.slots_of(index), steps_[index]});
+    }
+    return saved;
+  }
+
+  std::vector<std::string> write_manifest(Path const& partial,
+                                          std::vector<std::string> const& parts) {
+    std::vector<std::string> notes;
+    std::string blob;
+    for (std::size_t rank = 0; rank < parts.size(); ++rank) {
+      Json const tree = from_text(parts[rank]);
+      JsonView const part(tree, partial);
+      SavedModel model = model_from(part);
+      if (rank == 0 || state_.ranks_differ()) {
+        manifest_.models.push_back(std::move(model));
+        blob = part["blob"].text();
+      } else {
+        manifest_.models[0].shards.push_back(model.shards[0]);
+      }
+      if (std::string const own = part["blob"].text();
+          !own.empty() && !blob.empty() && own != blob) {
+        notes.push_back(
+            concat("rank ", rank, " gave another blob than rank 0, whose blob is saved"));
+        blob.clear();
+      }
+      if (std::string const name = part["non_finite"].text(); !name.empty() && manifest_.finite) {
+        notes.push_back(
+            concat("'", name, "' is not finite, so a resume will pass over this checkpoint"));
+        manifest_.finite = false;
+      }
+    }
+    check_shard_sizes(partial, manifest_);  // The ranks might not share a file system.
+    File const file = File::create(partial / manifest_name);
+    file.write(0, bytes_of(manifest_text(manifest_)));
+    file.sync();
+    File::folder(partial).sync();
+    return notes;
+  }
+
+  RunState& state_;
+  std::string_view blob_;
+  std::vector<std::int64_t> steps_;
+  Manifest manifest_;
+};
+
+}  // namespace detail::disk
+}  // namespace keel
