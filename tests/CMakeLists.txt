@@ -63,9 +63,12 @@ set(engine_cases
   engine/blame_test.cpp engine/recovery_test.cpp)
 list(APPEND engine_cases io/deepspeed_dispatch_test.cpp)
 
+include(io/checkpoint.cmake)
+
 keel_unity(engine_files engine.cpp ${engine_cases} engine/memory_test.cpp engine/layout_test.cpp
-  policy/plan_test.cpp comm/launcher_test.cpp comm/rendezvous_test.cpp)
+  policy/plan_test.cpp comm/launcher_test.cpp comm/rendezvous_test.cpp ${checkpoint_cases})
 keel_suite(engine ${engine_files})
+target_link_libraries(engine_tests PRIVATE checkpoint_test_support)
 target_compile_options(engine_tests PRIVATE -O0)
 
 if(TARGET keel::mpi)
@@ -100,9 +103,9 @@ if(TARGET keel::cuda)
 endif()
 
 if(TARGET keel::nccl)
-  keel_unity(cuda_engine_files engine.cu ${engine_cases})
+  keel_unity(cuda_engine_files engine.cu ${engine_cases} ${cuda_checkpoint_cases})
   keel_suite(cuda_engine ${cuda_engine_files})
-  target_link_libraries(cuda_engine_tests PRIVATE keel::nccl)
+  target_link_libraries(cuda_engine_tests PRIVATE keel::nccl checkpoint_test_support)
 
   keel_program(engine_rank cuda/engine_rank.cu)
   target_link_libraries(engine_rank PRIVATE keel::nccl)

@@ -1,0 +1,26 @@
+# The checkpoint cases join the engine's suite, whose types they share. So they add little to build.
+set(checkpoint_cases
+  io/checkpoint_resume_test.cpp io/checkpoint_damage_test.cpp io/checkpoint_keep_test.cpp
+  io/checkpoint_crash_test.cpp io/checkpoint_format_test.cpp io/checkpoint_weights_test.cpp)
+set(cuda_checkpoint_cases io/checkpoint_format_test.cpp io/checkpoint_cuda_test.cu)
+
+add_library(checkpoint_test_support INTERFACE)
+target_link_libraries(checkpoint_test_support INTERFACE keel::checkpoint)
+target_compile_definitions(checkpoint_test_support
+  INTERFACE KEEL_CHECKPOINT_V1="${CMAKE_CURRENT_SOURCE_DIR}/data/checkpoint-v1")
+
+if(KEEL_FUZZ)
+  keel_program(checkpoint_fuzz fuzz/checkpoint_fuzz.cpp)
+  target_link_libraries(checkpoint_fuzz PRIVATE keel::checkpoint)
+  target_compile_options(checkpoint_fuzz PRIVATE -fsanitize=fuzzer)
+  target_link_options(checkpoint_fuzz PRIVATE -fsanitize=fuzzer)
+
+  set(v1 "${CMAKE_CURRENT_SOURCE_DIR}/data/checkpoint-v1")
+  set(safetensors_seeds "${v1}/rank-00000-of-00002.safetensors,${v1}/rank-00001-of-00002.safetensors")
+  set(manifest_seeds "${v1}/manifest.json")
+  set(index_seeds "${CMAKE_CURRENT_SOURCE_DIR}/fuzz/model.safetensors.index.json")
+  foreach(reader IN ITEMS safetensors index manifest)
+    add_test(NAME "fuzz:${reader}" COMMAND checkpoint_fuzz --reader=${reader} -seed=1 -runs=2000
+      "-seed_inputs=${${reader}_seeds}")
+  endforeach()
+endif()

@@ -1,0 +1,19 @@
+#include "io/checkpoint_support.hpp"
+
+namespace test {
+
+TEST_CASE("a checkpoint moves between device memory and offloaded memory") {
+  Folder const folder;
+  keel::Checkpoints const checkpoints(folder.path());
+  RunView const unbroken = view_after(1, {.wide = 5000}, [](SmallRun& run) { run.start(4); });
+  auto const go_on = [&](SmallRun& run) {
+    if (checkpoints.resume(run.engine()).fresh) run.start(0);
+    checkpoints.save(run.train(1).engine());
+  };
+  view_after(2, {.stage = 3, .offload = true, .wide = 5000}, go_on);
+  view_after(2, {.stage = 0, .wide = 5000}, go_on);
+  view_after(3, {.stage = 0, .offload = true, .wide = 5000}, go_on);
+  CHECK(unbroken == view_after(2, {.stage = 3, .offload = true, .wide = 5000}, go_on));
+}
+
+}  // namespace test
