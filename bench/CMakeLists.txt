@@ -28,3 +28,10 @@ if(TARGET keel::cuda)
   # It is slow to build and of use only on a GPU.
   set_target_properties(cuda_layer_bench PROPERTIES EXCLUDE_FROM_ALL ON)
 endif()
+
+if(TARGET keel::checkpoint)
+  keel_program(checkpoint_bench cpu/checkpoint_bench.cpp)
+  target_link_libraries(checkpoint_bench PRIVATE benchmark::benchmark keel::checkpoint)
+  target_include_directories(checkpoint_bench PRIVATE .)
+  set_target_properties(checkpoint_bench PROPERTIES EXCLUDE_FROM_ALL ON)  # scripts/bench builds it.
+endif()

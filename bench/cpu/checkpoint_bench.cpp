@@ -1,0 +1,87 @@
+// Saves and loads an optimizer in $TMPDIR, beside a plain write and read of as many bytes.
+
+#include <fcntl.h>
+#include <sys/resource.h>
+
+#include <cstdio>
+#include <filesystem>
+#include <vector>
+
+#include <keel/io/checkpoint.hpp>
+#include <keel/keel.hpp>
+
+#include "support/compare.hpp"
+
+namespace {
+
+namespace fs = std::filesystem;
+using keel::detail::disk::File;
+
+double peak_megabytes() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return static_cast<double>(usage.ru_maxrss) * 1024 / 1e6;
+}
+
+/// Makes the next read come from the disk.
+void evict(fs::path const& folder) {
+  for (auto const& entry : fs::recursive_directory_iterator(folder)) {
+    if (entry.is_regular_file())
+      posix_fadvise(File::open(entry).descriptor(), 0, 0, POSIX_FADV_DONTNEED);
+  }
+}
+
+fs::path const& scratch() {
+  static fs::path const path =
+      fs::temp_directory_path() / ("keel-bench-" + std::to_string(getpid()));
+  return path;
+}
+
+double cold_seconds(bench::Work const& work) {
+  evict(scratch());
+  return bench::wall_seconds(work);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  benchmark::Initialize(&argc, argv);
+  constexpr std::size_t tensors = 16;
+  std::size_t const each = static_cast<std::size_t>(bench::parameter_count(16 << 20)) / tensors;
+  std::vector<keel::bfloat16> weights(tensors * each, 1.0F);
+  std::vector<keel::bfloat16> grads(weights.size());
+  for (std::size_t i = 0; i < grads.size(); ++i) grads[i] = static_cast<float>(i % 1009) - 500;
+  keel::Parameters<keel::bfloat16> params;
+  for (std::size_t i = 0; i < tensors; ++i)
+    params.add(std::to_string(i), &weights[i * each], &grads[i * each], each);
+  keel::Optimizer opt{keel::Cpu{.threads = 1}, params};
+  opt.step();
+
+  keel::Checkpoints const checkpoints(scratch(), {.keep = 1});
+  auto const save = [&] { checkpoints.save(opt); };
+  auto const load = [&] { benchmark::DoNotOptimize(checkpoints.resume(opt)); };
+  double const before = peak_megabytes();
+  save();
+  load();
+  double const extra = peak_megabytes() - before;
+
+  // Both sides flush their file, and remove the one from the time before.
+  std::vector<std::byte> plain(weights.size() * 12, std::byte{1});
+  auto const write = [&] {
+    File const file = File::create(scratch() / "next");
+    file.write(0, plain);
+    file.sync();
+    fs::rename(scratch() / "next", scratch() / "plain");
+  };
+  auto const read = [&] { File::open(scratch() / "plain").read(0, plain); };
+  write();
+
+  auto const bytes = static_cast<double>(plain.size());
+  bench::compare("save", bytes, bench::wall_seconds, save, write);
+  bench::compare("load/from_disk", bytes, cold_seconds, load, read);
+  bench::compare("load/from_page_cache", bytes, bench::wall_seconds, load, read);
+  benchmark::RunSpecifiedBenchmarks();
+  std::printf("A save and a load of %.0f MB raise the peak of memory by %.1f MB\n", bytes / 1e6,
+              extra);
+  fs::remove_all(scratch());
+}
