@@ -28,6 +28,11 @@ class Flags {
     }
   }
 
+  /// Looks without taking.
+  [[nodiscard]] bool has(std::string const& name) const {
+    return std::ranges::find(words_, name) != words_.end();
+  }
+
   bool present(std::string const& name) { return std::erase(words_, name) > 0; }
 
   /// The last value given, if any.

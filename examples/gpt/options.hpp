@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include <keel/policy/sharding.hpp>
+#include <keel/policy/any.hpp>
 
 // What the programs hand to a back end, each of which is compiled apart.
 namespace gpt {
@@ -35,14 +35,22 @@ struct TrainOptions {
   ModelOptions model;
   Tokens tokens;
   int sequence = 64;
-  int steps = 0;
-  double lr = 0;
-  bool cosine = true;
-  bool shuffle = true;
-  int global_batch = 0;
-  int micro_batch = 0;
+  std::int64_t steps = 0;
+  keel::AdamW rule;
+  keel::AnyScale scale;
+  keel::AnySchedule schedule;
+  keel::AnyClip clip;
+  keel::LockedGlobalBatch batch;
   keel::Sharding sharding;
+  bool recover = false;
+  std::vector<std::string> notes;  ///< For rank 0 to print.
+
   std::optional<std::string> log;
+  std::optional<std::string> save;
+  std::optional<std::string> resume;
+  int save_every = 0;
+  int keep = 0;
+  std::int64_t stop_after = 0;
 };
 
 struct GenerateOptions {

@@ -3,71 +3,94 @@
 #include <algorithm>
 #include <cinttypes>
 #include <cstdio>
+#include <limits>
 #include <optional>
 
 #include "backward.hpp"
 #include "progress.hpp"
+#include "saving.hpp"
 
 namespace gpt {
 
+/// Runs this rank's passes of one update. Sample s is the tokens from s * sequence on, and its
+/// targets are one further.
+template <keel::Element T, Machine M, keel::Backend B>
+void run_passes(Engine<B, T>& engine, Backward<T, M>& model, TrainOptions const& options) {
+  for (keel::MicroBatch const& batch : engine.micro_batches()) {
+    Tokens inputs;
+    Tokens targets;
+    for (std::int64_t i = 0; i < batch.count; ++i) {
+      auto const start = options.tokens.begin() + batch.sample(i) * options.sequence;
+      inputs.insert(inputs.end(), start, start + options.sequence);
+      targets.insert(targets.end(), start + 1, start + options.sequence + 1);
+    }
+    auto const pass = engine.begin(batch, std::ssize(targets));
+    pass.finish(model(pass, inputs, targets));
+  }
+}
+
+template <keel::Element T, Machine M, keel::Backend B>
+void run_steps(Engine<B, T>& engine, Backward<T, M>& model, TrainOptions const& options) {
+  std::optional<Progress> progress;
+  if (engine.rank() == 0) progress.emplace(options, engine.attempts());
+  std::int64_t const last = std::min(options.steps, options.stop_after);
+  std::int64_t saved = options.save == options.resume ? engine.attempts() : -1;
+  try {
+    while (engine.attempts() < last && !engine.done()) {
+      run_passes(engine, model, options);
+      if (progress) progress->add_tokens(engine.window().samples * options.sequence);
+      if (stop_requested()) engine.request_stop();
+      // Before a save or the end, all ranks wait to hear the verdict.
+      std::int64_t const step = engine.attempts() + 1;
+      bool const due = options.save_every > 0 && step % options.save_every == 0;
+      due || step == last ? static_cast<void>(engine.step()) : engine.step_async();
+      if (progress && progress->wants(step)) progress->note(engine.report());
+      if (!due || engine.attempts() < step) continue;
+      save(engine, engine.rank(), options);
+      saved = step;
+    }
+  } catch (keel::TrainingError const& error) {
+    if (progress) progress->note(error.report());
+    throw;
+  }
+  if (saved != engine.attempts() || saved == 0) save(engine, engine.rank(), options);
+  if (progress && engine.attempts() < options.steps)
+    std::printf("stopped after step %" PRId64 " of %" PRId64 "\n", engine.attempts(),
+                options.steps);
+}
+
 template <keel::Element T, Machine M, keel::RankGroup Comm>
 void train(M& machine, Comm const& comm, TrainOptions const& options) {
-  int const length = options.sequence;
+  auto const micro = static_cast<int>(options.batch.micro);
   Weights<T> weights(options.model, false);
-  Forward<T, M> forward(machine, options.model.config, weights, options.micro_batch, length, true);
-  Backward<T, M> model(forward, options.micro_batch);
+  Forward<T, M> forward(machine, options.model.config, weights, micro, options.sequence, true);
+  Backward<T, M> model(forward, micro);
 
-  keel::AnyScale scale;
-  if constexpr (std::same_as<T, keel::half>)
-    scale = keel::DynamicScale{.initial = 4096, .window = 200};
-  keel::AnySchedule schedule;
-  if (options.cosine) {
-    schedule = keel::CosineDecay{.warmup = options.steps / 10,
-                                 .total = std::max(options.steps, 1),
-                                 .floor = 0.1,
-                                 .start = 0.1};
-  }
-  // Sample s is the tokens from s * length on, and its targets are one further.
-  keel::Dataset const data{.size = (std::ssize(options.tokens) - 1) / length,
-                           .shuffle = options.shuffle,
-                           .seed = static_cast<std::uint64_t>(options.model.seed)};
-  Engine<decltype(machine.backend()), T> engine{
-      machine.backend(),
-      weights.params,
-      comm,
-      options.sharding,
-      scale,
-      schedule,
-      keel::ClipNorm{.max_norm = 1},
-      keel::AdamW{.lr = options.lr, .beta2 = 0.95, .weight_decay = 0.1},
-      keel::LockedGlobalBatch{options.global_batch, options.micro_batch, data}};
-  engine.initialize([&](keel::TensorInit const& tensor) { weights.fill(tensor); });
+  // Divergence is always reported, but only --recover skips a finite step or goes back.
+  keel::SpikeGuard spikes;
+  if (!options.recover) spikes.warmup = std::numeric_limits<std::int64_t>::max();
+  Engine<decltype(machine.backend()), T> engine{machine.backend(),
+                                                weights.params,
+                                                comm,
+                                                options.sharding,
+                                                options.rule,
+                                                options.scale,
+                                                options.schedule,
+                                                options.clip,
+                                                options.batch,
+                                                Guards{spikes, {}},
+                                                options.recover ? keel::Recovery{} : no_recovery};
 
-  std::optional<Progress> progress;
   if (engine.rank() == 0) {
     std::printf("%" PRId64 " parameters in %s, %zu tokens, %d rank(s)\n", weights.params.elements(),
                 options.model.precision.c_str(), options.tokens.size(), engine.world());
+    for (std::string const& note : options.notes) std::printf("%s\n", note.c_str());
     for (std::string const& warning : engine.warnings())
       std::printf("warning: %s\n", warning.c_str());
-    progress.emplace(options);
   }
-  while (engine.attempts() < options.steps) {
-    for (keel::MicroBatch const& batch : engine.micro_batches()) {
-      Tokens inputs;
-      Tokens targets;
-      for (std::int64_t i = 0; i < batch.count; ++i) {
-        auto const start = options.tokens.begin() + batch.sample(i) * length;
-        inputs.insert(inputs.end(), start, start + length);
-        targets.insert(targets.end(), start + 1, start + length + 1);
-      }
-      auto const pass = engine.begin(batch, std::ssize(targets));
-      pass.finish(model(pass, inputs, targets));
-    }
-    if (progress) progress->add_tokens(engine.window().samples * length);
-    // The last step waits, so that all ranks hear its verdict.
-    engine.attempts() + 1 < options.steps ? engine.step_async() : static_cast<void>(engine.step());
-    if (progress && progress->wants(engine.attempts())) progress->note(engine.report());
-  }
+  if (!resume(engine, engine.rank(), options))
+    engine.initialize([&](keel::TensorInit const& tensor) { weights.fill(tensor); });
+  run_steps(engine, model, options);
   std::uint64_t const digest = engine.digest();
   if (engine.rank() == 0) std::printf("weights %016" PRIx64 "\n", digest);
 }

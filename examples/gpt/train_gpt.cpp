@@ -4,13 +4,15 @@
 #include <keel/comm/launcher.hpp>
 
 #include "files.hpp"
+#include "saving.hpp"
+#include "settings.hpp"
 
 namespace {
 
 constexpr char const* help = R"(Trains a GPT-2: [mpirun -n RANKS] train_gpt --text FILE
   --text FILE                 any file, read as bytes
   --tokens FILE               or token ids, as decimal numbers
-  --steps N                   (200)
+  --steps N                   in all, those before a resume included (200)
   --lr X                      the peak rate (0.0015, or 0.00005 with --weights)
   --schedule cosine|constant  cosine warms up for a tenth of the steps
   --sequence N                tokens a sample (64, or --positions if that is less)
@@ -20,7 +22,15 @@ constexpr char const* help = R"(Trains a GPT-2: [mpirun -n RANKS] train_gpt --te
   --zero 0|1|2|3              ZeRO stage (0)
   --reduction ordered|plain   with ordered, the last line depends on neither ranks nor stage
   --offload                   keep optimizer state on the host (CUDA)
-  --log FILE                  one JSON object a step
+  --scale headroom|dynamic    how the loss is scaled, by default in fp16 only
+  --initial-scale X           (4096)
+  --recover                   retry overflows, skip spikes, and roll back a divergence
+  --config FILE               a DeepSpeed config, which flags override
+  --log FILE                  one JSON object a step; --resume continues it
+  --save DIR                  save at the end, also when SIGUSR1 or SIGTERM to any rank ends the run
+  --save-every N --keep N     and every N steps, keeping the last N checkpoints (3)
+  --resume DIR                go on from the last good checkpoint, if there is one
+  --stop-after K              end after step K, leaving the schedule as it is
 )";
 
 gpt::Tokens read_tokens(std::optional<std::string> const& text,
@@ -44,18 +54,22 @@ gpt::Tokens read_tokens(std::optional<std::string> const& text,
 
 gpt::TrainOptions read_options(examples::Flags& flags) {
   gpt::TrainOptions options;
+  bool const precision_given = flags.has("--precision");
   options.model = gpt::model_options(flags);
   gpt::Config const& config = options.model.config;
   options.sequence =
       flags.integer("--sequence", std::min(64, config.positions), 1, config.positions);
-  options.steps = flags.integer("--steps", 200, 0);
-  options.lr = flags.real("--lr", options.model.weights ? 5e-5 : 1.5e-3);
-  options.cosine = flags.choice("--schedule", {"cosine", "constant"}) == "cosine";
-  options.shuffle = !flags.present("--in-order");
-  options.global_batch = flags.integer("--global-batch", 16, 1);
-  options.micro_batch = std::min(flags.integer("--micro-batch", 2, 1), options.global_batch);
-  options.sharding = examples::sharding_options(flags);
   options.log = flags.text("--log");
+  read_policies(flags, precision_given, options);
+  bool const shuffle = !flags.present("--in-order");
+  options.save = flags.text("--save");
+  options.resume = flags.text("--resume");
+  if (!options.save && (flags.has("--save-every") || flags.has("--keep")))
+    throw std::runtime_error("--save-every and --keep need --save");
+  options.save_every = flags.integer("--save-every", 0, 0);
+  options.keep = flags.integer("--keep", 3, 1);
+  options.stop_after =
+      flags.has("--stop-after") ? flags.integer("--stop-after", 0, 0) : options.steps;
   auto const text = flags.text("--text");
   auto const ids = flags.text("--tokens");
   flags.finish();
@@ -66,6 +80,9 @@ gpt::TrainOptions read_options(examples::Flags& flags) {
   }
   gpt::check_output("--log", options.log, {text, ids, options.model.weights});
   options.tokens = read_tokens(text, ids, config.vocabulary, options.sequence);
+  options.batch.data = {.size = (std::ssize(options.tokens) - 1) / options.sequence,
+                        .shuffle = shuffle,
+                        .seed = static_cast<std::uint64_t>(options.model.seed)};
   return options;
 }
 
@@ -77,6 +94,7 @@ int main(int argc, char** argv) try {
     if (keel::detect_launch().rank == 0) std::cout << help << gpt::model_help;
     return 0;
   }
+  if (flags.has("--save")) gpt::catch_stop_signals();
   gpt::TrainOptions const options = read_options(flags);
   return options.model.cuda ? gpt::train_on_cuda(options) : gpt::train_on_cpu(options);
 } catch (std::exception const& error) {

@@ -106,8 +106,13 @@ class Weights {
   std::string unit_;
 };
 
+using Guards = keel::AnyOf<keel::SpikeGuard, keel::DivergenceGuard>;
+
+inline constexpr keel::Recovery no_recovery{{.budget = 0}, {.budget = 0}};
+
 /// The one engine type for each back end and precision: flags reach it as data.
 template <keel::Backend B, keel::Element T>
-using Engine = keel::Engine<B, T, keel::AdamW, keel::AnyScale, keel::AnySchedule, keel::ClipNorm>;
+using Engine = keel::Engine<B, T, keel::AdamW, keel::AnyScale, keel::AnySchedule, keel::AnyClip,
+                            Guards, keel::Recovery>;
 
 }  // namespace gpt

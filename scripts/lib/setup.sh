@@ -44,5 +44,5 @@ install_toolchain() {
 # What the release preset needs.
 install_for_release() {
   install_toolchain catch2 libbenchmark-dev nlohmann-json3-dev libopenmpi-dev openmpi-bin \
-    libopenblas-dev libxxhash-dev python3
+    libopenblas-dev libxxhash-dev python3 procps
 }

@@ -38,7 +38,7 @@ def losses(folder, *arguments):
     assert re.fullmatch("weights [0-9a-f]{16}", output.splitlines()[-1]), output
     steps = [json.loads(line) for line in log.read_text().splitlines()]
     for number, step in enumerate(steps, 1):
-        assert list(step) == ["step", "loss", "grad_norm", "loss_scale", "lr", "applied"]
+        assert list(step)[:6] == ["step", "loss", "grad_norm", "loss_scale", "lr", "applied"]
         assert step["step"] == number and isinstance(step["applied"], bool)
     return [step["loss"] for step in steps]
 

@@ -12,7 +12,7 @@ namespace test {
 /// The one engine type of the tests: all else reaches it as data.
 template <keel::Element T, class... Extras>
 using TestEngine = keel::Engine<Backend, T, SpyComm, keel::AdamW, keel::AnyScale, keel::AnySchedule,
-                                keel::ClipNorm, keel::DivergenceGuard, Extras...>;
+                                keel::AnyClip, keel::DivergenceGuard, Extras...>;
 
 inline constexpr keel::ClipNorm unclipped{.max_norm = 1e300};
 

@@ -12,15 +12,9 @@
 #include <vector>
 
 #include <keel/core/communicator.hpp>
-#include <keel/train/run_state.hpp>
+#include <keel/train/run_ref.hpp>
 
 namespace keel {
-
-/// An `Optimizer` or an `Engine`.
-template <class T>
-concept Checkpointable = requires(T& owner) {
-  { run_state(owner) } -> std::convertible_to<std::unique_ptr<detail::RunState>>;
-};
 
 /// A checkpoint's files are not what was saved. Nothing has been loaded from it.
 class DamagedCheckpoint : public std::runtime_error {

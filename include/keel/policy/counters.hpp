@@ -62,7 +62,7 @@ struct ReadFields {
 template <FieldVisitor F>
 auto within(std::string prefix, F& field) {
   return [prefix = std::move(prefix), &field]<Counter T>(std::string_view name, T& value) {
-    field(concat(prefix, name).c_str(), value);
+    field(concat(prefix, name), value);
   };
 }
 
@@ -78,7 +78,7 @@ void visit_fields(State& state, F&& field) {
       std::size_t const size = least<std::size_t>(8, bytes.size() - at);
       std::int64_t word = 0;
       __builtin_memcpy(&word, &bytes[at], size);
-      field(concat("word", at / 8, "of", bytes.size()).c_str(), word);
+      field(concat("word", at / 8, "of", bytes.size()), word);
       __builtin_memcpy(&bytes[at], &word, size);
     }
   }

@@ -18,7 +18,8 @@ struct SnapshotPlan {
 
 /// Says what follows a step that has a cause. It runs on the host, which therefore waits for every
 /// step, and it must answer alike on all ranks. An action that cannot be taken is dropped: a retry
-/// when the scale cannot fall, or a rollback with no snapshots.
+/// when the scale cannot fall, or a rollback with no snapshots. If an optional `enabled()` is
+/// false, it is not asked and nothing waits.
 template <class P>
 concept RecoveryPolicy = std::copyable<P> && requires(P const policy, StepReport const report) {
   { policy.respond(report) } -> std::same_as<Action>;
@@ -36,6 +37,7 @@ struct Retry {
     detail::check_at_least("Retry.tries", tries, 2);
     detail::check_at_least("Retry.budget", budget, 0);
   }
+  [[nodiscard]] bool enabled() const { return budget > 0; }
 
   [[nodiscard]] Action respond(StepReport const& report) const {
     if (budget == 0 || report.cause != Cause::scale_too_high || report.fatal) return Action::none;
@@ -68,6 +70,7 @@ struct Rollback {
     detail::check_at_least("Rollback.skips", skips, 1);
   }
 
+  [[nodiscard]] bool enabled() const { return budget > 0; }
   [[nodiscard]] SnapshotPlan snapshots() const { return {every, budget > 0 ? keep : 0, lr_factor}; }
 
   [[nodiscard]] Action respond(StepReport const& report) const {
@@ -91,6 +94,7 @@ struct Recovery {
     retry.validate();
     rollback.validate();
   }
+  [[nodiscard]] bool enabled() const { return retry.enabled() || rollback.enabled(); }
   [[nodiscard]] SnapshotPlan snapshots() const { return rollback.snapshots(); }
 
   [[nodiscard]] Action respond(StepReport const& report) const {

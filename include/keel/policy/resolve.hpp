@@ -207,6 +207,8 @@ struct Policies {
     constexpr Kind kind = kind_of<P>();
     if constexpr (kind == Kind::scale && std::convertible_to<P, S>) {
       judges.scale = policy;
+    } else if constexpr (kind == Kind::clip && std::convertible_to<P, C>) {
+      judges.clip = policy;
     } else if constexpr (kind == Kind::schedule && std::convertible_to<P, L>) {
       judges.schedule = policy;
     } else {

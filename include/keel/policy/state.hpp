@@ -14,6 +14,8 @@ struct Fp32State {
   using Master = std::conditional_t<std::same_as<W, float>, void, float>;
   using Slot = float;
 
+  [[nodiscard]] static char const* name() { return "Fp32State"; }
+
   template <detail::ElementAccess Io, Element W>
   KEEL_HD KEEL_INLINE static typename Io::Value load_weight(Io io, W const* weights,
                                                             Master<W> const* master) {

@@ -98,6 +98,7 @@ class Engine {
   /// @throws TrainingError at the same step on every rank; CommError if a peer is lost.
   void step_async() {
     if constexpr (Extras::recovers) {
+      if (!extras_.rescuer().enabled()) return core_->step_async();
       core_->require_idle("step");
       auto const state = [&] { return detail::engine_state(*core_); };
       updater().with_step([&](auto& step) { extras_.rescuer().before_step(step, state); });

@@ -196,7 +196,7 @@ class Optimizer {
   template <std::invocable TakeStep>
   void recovering(TakeStep take_step) {
     if constexpr (Extras::recovers) {
-      if (settled().outcome.fatal) return take_step();
+      if (!extras_.rescuer().enabled() || settled().outcome.fatal) return take_step();
       auto const state = [&] { return run_state(*this); };
       extras_.rescuer().before_step(step_, state);
       take_step();

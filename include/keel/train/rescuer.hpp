@@ -80,6 +80,14 @@ class Rescuer {
         bytes_each_(bytes_each),
         memory_(device, static_cast<std::size_t>(plan_.keep) * bytes_each, Lifetime::pinned) {}
 
+  [[nodiscard]] bool enabled() const {
+    if constexpr (requires { policy_.enabled(); }) {
+      return policy_.enabled();
+    } else {
+      return true;
+    }
+  }
+
   /// Snapshots from before the user last set the state would undo that, so they are dropped.
   template <Backend Holder, Element T>
   void before_step(Step<Holder, T, P>& step, StateSource auto state) {

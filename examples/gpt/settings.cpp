@@ -1,0 +1,108 @@
+#include "settings.hpp"
+
+#include <algorithm>
+#include <optional>
+#include <string>
+
+#include <keel/comm/launcher.hpp>
+#include <keel/io/deepspeed.hpp>
+
+#include "files.hpp"
+
+namespace gpt {
+namespace {
+
+/// The values of the flags, or of their defaults.
+keel::DeepSpeedValues values_of(TrainOptions const& options) {
+  keel::DType precision = options.model.precision == "fp16" ? keel::DType::f16 : keel::DType::bf16;
+  if (options.model.precision == "fp32") precision = keel::DType::f32;
+  return {.global_batch = options.batch.samples,
+          .micro_batch = options.batch.micro,
+          .precision = precision,
+          .zero_stage = options.sharding.stage,
+          .offload = options.sharding.offload,
+          .bucket_elements = options.sharding.bucket_elements,
+          .lr = options.rule.lr,
+          .beta1 = options.rule.beta1,
+          .beta2 = options.rule.beta2,
+          .eps = options.rule.eps,
+          .weight_decay = options.rule.weight_decay,
+          .max_norm = 1,
+          .warmup_steps = options.steps / 10,
+          .total_steps = std::max<std::int64_t>(options.steps, 1)};
+}
+
+/// `given` is the flags before any was taken.
+void apply_config(std::string const& path, examples::Flags const& given, bool precision_given,
+                  TrainOptions& options) {
+  keel::DeepSpeedValues const own = values_of(options);
+  keel::DeepSpeedValues overrides;
+  if (given.has("--global-batch")) overrides.global_batch = own.global_batch;
+  if (given.has("--micro-batch")) overrides.micro_batch = own.micro_batch;
+  if (precision_given) overrides.precision = own.precision;
+  if (given.has("--zero")) overrides.zero_stage = own.zero_stage;
+  if (given.has("--offload")) overrides.offload = true;
+  if (given.has("--lr")) overrides.lr = own.lr;
+  if (given.has("--steps")) overrides.total_steps = own.total_steps;
+  keel::DeepSpeedConfig const config =
+      keel::read_deepspeed(path, {keel::detect_launch().world, own, overrides});
+
+  auto const* const rule = std::get_if<keel::AdamW>(&config.rule);
+  if (rule == nullptr) {
+    auto const name = std::visit([](auto const& other) { return other.name(); }, config.rule);
+    throw std::runtime_error("'" + path + "' asks for " + name +
+                             ", but train_gpt is built only for AdamW");
+  }
+  options.rule = *rule;
+  options.model.precision = name_of(config.precision);
+  options.scale = config.scale;
+  options.clip = config.clip;
+  options.schedule = config.schedule;
+  options.batch = config.batch;
+  keel::Reduction const reduction = options.sharding.reduction;
+  options.sharding = config.sharding;
+  options.sharding.reduction = reduction;
+  if (!given.has("--steps")) options.steps = config.steps.value_or(options.steps);
+  for (std::string const& warning : config.warnings) options.notes.push_back("warning: " + warning);
+  for (std::string const& key : config.ignored) options.notes.push_back("no effect: " + key);
+}
+
+keel::AnyScale scale_of(examples::Flags& flags) {
+  double const initial = flags.real("--initial-scale", 4096);
+  if (flags.choice("--scale", {"headroom", "dynamic"}) == "dynamic")
+    return keel::DynamicScale{.initial = initial};
+  return keel::HeadroomScale{.initial = initial};
+}
+
+keel::AnySchedule schedule_of(examples::Flags& flags, std::int64_t steps) {
+  if (flags.choice("--schedule", {"cosine", "constant"}) == "constant") return {};
+  return keel::CosineDecay{
+      .warmup = steps / 10, .total = std::max<std::int64_t>(steps, 1), .floor = 0.1, .start = 0.1};
+}
+
+}  // namespace
+
+void read_policies(examples::Flags& flags, bool precision_given, TrainOptions& options) {
+  examples::Flags const given = flags;
+  options.steps = flags.integer("--steps", 200, 0);
+  options.rule = {.lr = flags.real("--lr", options.model.weights ? 5e-5 : 1.5e-3),
+                  .beta2 = 0.95,
+                  .weight_decay = 0.1};
+  options.clip = keel::ClipNorm{.max_norm = 1};
+  options.batch.samples = flags.integer("--global-batch", 16, 1);
+  options.batch.micro = flags.integer("--micro-batch", 2, 1);
+  options.sharding = examples::sharding_options(flags);
+  options.recover = flags.present("--recover");
+
+  auto const config = flags.text("--config");
+  if (config) {
+    check_output("--log", options.log, {config});
+    apply_config(*config, given, precision_given, options);
+  }
+  options.batch.micro = std::min(options.batch.micro, options.batch.samples);
+  if (!config || given.has("--schedule")) options.schedule = schedule_of(flags, options.steps);
+  bool const asked = given.has("--scale") || given.has("--initial-scale");
+  if (asked || (!config && options.model.precision == "fp16")) options.scale = scale_of(flags);
+}
+
+}  // namespace gpt
