@@ -1,4 +1,5 @@
-keel_require(benchmark)
+# scripts/bench and scripts/gpu-check build these by name, and scripts/lint parses them.
+set_property(DIRECTORY PROPERTY EXCLUDE_FROM_ALL ON)
 
 keel_program(cpu_bench cpu/step_bench.cpp)
 target_link_libraries(cpu_bench PRIVATE benchmark::benchmark)
@@ -15,6 +16,8 @@ if(TARGET keel::cuda)
   target_link_libraries(cuda_bench PRIVATE benchmark::benchmark)
   target_include_directories(cuda_bench PRIVATE .)
   add_dependencies(gpu_programs cuda_bench)
+  # No linter can parse it, so it is built.
+  set_target_properties(cuda_bench PROPERTIES EXCLUDE_FROM_ALL OFF)
 endif()
 
 keel_program(cpu_layer_bench cpu/layer_bench.cpp)
@@ -25,13 +28,10 @@ if(TARGET keel::cuda)
   keel_program(cuda_layer_bench cuda/layer_bench.cu)
   target_link_libraries(cuda_layer_bench PRIVATE benchmark::benchmark)
   target_include_directories(cuda_layer_bench PRIVATE .)
-  # It is slow to build and of use only on a GPU.
-  set_target_properties(cuda_layer_bench PROPERTIES EXCLUDE_FROM_ALL ON)
 endif()
 
 if(TARGET keel::checkpoint)
   keel_program(checkpoint_bench cpu/checkpoint_bench.cpp)
   target_link_libraries(checkpoint_bench PRIVATE benchmark::benchmark keel::checkpoint)
   target_include_directories(checkpoint_bench PRIVATE .)
-  set_target_properties(checkpoint_bench PROPERTIES EXCLUDE_FROM_ALL ON)  # scripts/bench builds it.
 endif()

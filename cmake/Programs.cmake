@@ -22,6 +22,14 @@ function(keel_program name)
   endif()
 endfunction()
 
+# keel_unoptimised(<target>...) is for programs whose host code need not be fast. It halves their build.
+# nvcc's own -O2 would win over it, which is why the presets hand that to the host compiler.
+function(keel_unoptimised)
+  foreach(target IN LISTS ARGN)
+    target_compile_options(${target} PRIVATE "$<IF:$<COMPILE_LANGUAGE:CUDA>,-Xcompiler=-O0,-O0>")
+  endforeach()
+endfunction()
+
 # keel_unity(<variable> <file name> <source>...) writes one file that includes the sources, and adds
 # it to the list in <variable>. Kernels are then compiled once for all of them, and a .cu name has
 # nvcc compile sources that serve both back ends.

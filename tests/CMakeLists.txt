@@ -10,7 +10,7 @@ add_library(test_support STATIC support/main.cpp support/reference.cpp)
 target_include_directories(test_support PUBLIC .)
 target_compile_definitions(test_support PRIVATE KEEL_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
 target_compile_features(test_support PUBLIC cxx_std_20)
-target_compile_options(test_support PRIVATE -O0)
+keel_unoptimised(test_support)
 target_link_libraries(test_support PUBLIC Catch2::Catch2 PRIVATE nlohmann_json::nlohmann_json keel_warnings)
 
 # keel_suite(<name> <source>...) builds <name>_tests, and makes each of its cases a test. The tags
@@ -22,7 +22,7 @@ function(keel_suite name)
   if(name MATCHES "^cuda")
     set(device "cuda")
     add_dependencies(gpu_programs ${name}_tests)
-    target_compile_options(${name}_tests PRIVATE -Xcompiler=-O0)  # The work is the device's.
+    keel_unoptimised(${name}_tests)  # The work is the device's.
   endif()
   foreach(tag IN ITEMS "" reference large)
     set(spec "[${tag}]")
@@ -55,13 +55,12 @@ keel_unity(train_files train.cpp ${train_cases} core/parameters_test.cpp policy/
   policy/guards_test.cpp io/step_log_test.cpp)
 keel_suite(train ${train_files})
 # The kernels are held to account above, and this halves the build.
-target_compile_options(train_tests PRIVATE -O0)
+keel_unoptimised(train_tests)
 
 set(engine_cases
   engine/same_bits_test.cpp engine/accumulation_test.cpp engine/verdict_test.cpp
   engine/borrowed_test.cpp engine/pass_test.cpp engine/start_test.cpp engine/peers_test.cpp
-  engine/blame_test.cpp engine/recovery_test.cpp)
-list(APPEND engine_cases io/deepspeed_dispatch_test.cpp)
+  engine/blame_test.cpp engine/recovery_test.cpp io/deepspeed_dispatch_test.cpp)
 
 include(io/checkpoint.cmake)
 
@@ -69,12 +68,12 @@ keel_unity(engine_files engine.cpp ${engine_cases} engine/memory_test.cpp engine
   policy/plan_test.cpp comm/launcher_test.cpp comm/rendezvous_test.cpp ${checkpoint_cases})
 keel_suite(engine ${engine_files})
 target_link_libraries(engine_tests PRIVATE checkpoint_test_support)
-target_compile_options(engine_tests PRIVATE -O0)
+keel_unoptimised(engine_tests)
 
 if(TARGET keel::mpi)
   keel_program(mpi_tests comm/mpi_test.cpp)
   target_link_libraries(mpi_tests PRIVATE test_support keel::mpi)
-  target_compile_options(mpi_tests PRIVATE -O0)
+  keel_unoptimised(mpi_tests)
   add_test(NAME "mpi:collectives" COMMAND ${KEEL_MPIRUN} 3 $<TARGET_FILE:mpi_tests> "[collectives]")
   add_test(NAME "mpi:a frozen rank" COMMAND ${KEEL_MPIRUN} 3 $<TARGET_FILE:mpi_tests> "[frozen]")
   add_test(NAME "mpi:past 2^31 bytes" COMMAND ${KEEL_MPIRUN} 2 $<TARGET_FILE:mpi_tests> "[large]")
@@ -96,10 +95,11 @@ if(TARGET keel::cuda)
 
   keel_unity(cuda_fast_math_files fast_math.cu train/fast_math_test.cpp cuda/same_bits_test.cu)
   keel_suite(cuda_fast_math ${cuda_fast_math_files})
-  target_compile_options(cuda_fast_math_tests PRIVATE --use_fast_math)
+  # It holds the device against the CPU's kernels as users build them.
+  target_compile_options(cuda_fast_math_tests PRIVATE --use_fast_math -Xcompiler=-O1)
 
   keel_program(step_traffic cuda/step_traffic.cu)
-  target_compile_options(step_traffic PRIVATE -Xcompiler=-O0)
+  keel_unoptimised(step_traffic)
 endif()
 
 if(TARGET keel::nccl)
@@ -109,7 +109,7 @@ if(TARGET keel::nccl)
 
   keel_program(engine_rank cuda/engine_rank.cu)
   target_link_libraries(engine_rank PRIVATE keel::nccl)
-  target_compile_options(engine_rank PRIVATE -Xcompiler=-O0)
+  keel_unoptimised(engine_rank)
 endif()
 
 set(layer_cases
@@ -124,7 +124,7 @@ endif()
 
 keel_suite(safetensors io/safetensors_test.cpp)
 target_link_libraries(safetensors_tests PRIVATE keel::safetensors)
-target_compile_options(safetensors_tests PRIVATE -O0)
+keel_unoptimised(safetensors_tests)
 
 include(io/deepspeed.cmake)
 include(headers.cmake)

@@ -17,6 +17,11 @@ int main(int argc, char** argv) {
         [&subject, threads] { bench::move_same_bytes(subject.arrays(), threads, false); },
         [&subject, threads] { bench::move_same_bytes(subject.arrays(), threads, true); });
   }
+  subjects.front().compare_verdict("verdict/default", bench::wall_seconds);
+  bench::Subject<keel::Cpu, keel::AnyOf<keel::SpikeGuard, keel::DivergenceGuard>> guarded(
+      keel::Cpu{.threads = 1}, count);
+  guarded.compare_verdict("verdict/guards", bench::wall_seconds);
   benchmark::RunSpecifiedBenchmarks();
+  if (!guarded.never_skipped()) return 1;
   return std::ranges::all_of(subjects, &bench::Subject<keel::Cpu>::never_skipped) ? 0 : 1;
 }

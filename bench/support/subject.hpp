@@ -16,7 +16,7 @@ namespace bench {
 using keel::bfloat16;
 
 /// One bf16 tensor under AdamW with scaling and clipping. Baselines run on these same arrays.
-template <keel::Backend B>
+template <keel::Backend B, keel::OverflowDetector Detector = keel::NonFinite>
 class Subject {
  public:
   Subject(B backend, std::int64_t count)
@@ -55,6 +55,16 @@ class Subject {
         });
   }
 
+  /// What the verdict costs: a step beside its two kernels alone.
+  void compare_verdict(std::string const& name, Timer timer) {
+    compare(
+        name, 30 * static_cast<double>(arrays_.count), timer, [this] { opt_.step_async(2); },
+        [this] {
+          benchmark::DoNotOptimize(keel::grad_stats(backend_, arrays_.grads, arrays_.count));
+          keel::update_async(backend_, keel::AdamW{}, arrays_);
+        });
+  }
+
   /// A skipped step would be fast and mean nothing.
   [[nodiscard]] bool never_skipped() const { return opt_.report().skips == 0; }
 
@@ -85,7 +95,7 @@ class Subject {
   Buffer weights_;
   Buffer grads_;
   keel::UpdateTensor<bfloat16> arrays_;
-  keel::Optimizer<B, bfloat16, keel::AdamW, keel::DynamicScale, keel::ClipNorm> opt_;
+  keel::Optimizer<B, bfloat16, keel::AdamW, keel::DynamicScale, keel::ClipNorm, Detector> opt_;
 };
 
 }  // namespace bench

@@ -22,7 +22,7 @@ bool train(M& machine, std::vector<std::uint8_t> const& text, int steps, int bat
   keel::Optimizer opt{machine.backend(),
                       model.params,
                       keel::AdamW{.lr = 1e-2, .beta2 = 0.95, .weight_decay = 0.1},
-                      keel::DynamicScale{.initial = 0x1p20, .window = 200},
+                      keel::HeadroomScale{.initial = 0x1p20},
                       keel::ClipNorm{.max_norm = 1},
                       keel::CosineDecay{.warmup = steps / 20, .total = steps, .floor = 0.1},
                       keel::Options{.zero_grads = true}};

@@ -36,7 +36,7 @@ void train(Comm const& comm, Flags& flags) {
   M machine;
   ShardedModel<T, M> model(machine, text, micro_batch);
   keel::AnyScale scale;
-  if constexpr (std::same_as<T, keel::half>) scale = keel::DynamicScale{.initial = 4096};
+  if constexpr (std::same_as<T, keel::half>) scale = keel::HeadroomScale{.initial = 4096};
   keel::Engine engine{machine.backend(),
                       model.params,
                       comm,

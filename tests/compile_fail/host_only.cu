@@ -1,5 +1,11 @@
 #include <keel/keel.cuh>
 
+#if defined(MISUSE)
+#define MARK
+#else
+#define MARK KEEL_HD
+#endif
+
 struct Rule {
   double lr = 1;
   static constexpr int slots = 0;
@@ -8,35 +14,19 @@ struct Rule {
   KEEL_HD Coefficients prepare(keel::RuleStep step) const { return static_cast<float>(step.lr); }
 
   template <keel::math::Value V>
-#if !defined(HOST_ONLY_RULE)
-  KEEL_HD
-#endif
-  static void
-  apply(Coefficients rate, V& weight, V grad, V* /*slot*/) {
+  MARK static void apply(Coefficients rate, V& weight, V grad, V* /*slot*/) {
     weight -= rate * grad;
   }
 };
 
 struct Clip {
-#if !defined(HOST_ONLY_CLIP)
-  KEEL_HD
-#endif
-  double
-  clip_factor(keel::StepFacts const& /*facts*/) const {
-    return 1;
-  }
+  MARK double clip_factor(keel::StepFacts const& /*facts*/) const { return 1; }
 };
 
 struct Detector {
   struct State {};
   static State start() { return {}; }
-#if !defined(HOST_ONLY_DETECTOR)
-  KEEL_HD
-#endif
-  keel::Cause
-  inspect(State /*state*/, keel::StepFacts const& /*facts*/) const {
-    return {};
-  }
+  MARK keel::Cause inspect(State /*state*/, keel::StepFacts const& /*facts*/) const { return {}; }
 };
 
 void step(cudaStream_t stream, keel::Parameters<float> const& params) {

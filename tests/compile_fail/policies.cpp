@@ -8,31 +8,19 @@ struct ScaleWithoutObserve {
 
 void build(keel::Parameters<keel::half> const& params) {
   using namespace keel;
-#if defined(TWO_RULES)
-  Optimizer const opt{Cpu{}, params, AdamW{}, Sgd{}};
-#elif defined(TWO_SCALES)
-  Optimizer const opt{Cpu{}, params, DynamicScale{}, AdamW{}, StaticScale{}};
-#elif defined(TWO_DETECTORS)
-  Optimizer const opt{Cpu{}, params, NonFinite{}, NonFinite{}};
-#elif defined(TWO_CLIPS)
-  Optimizer const opt{Cpu{}, params, ClipNorm{}, NoClip{}};
-#elif defined(TWO_SCHEDULES)
-  Optimizer const opt{Cpu{}, params, ConstantRate{}, CosineDecay{}};
-#elif defined(NO_POLICY)
-  Optimizer const opt{Cpu{}, params, 3e-4};
-#elif defined(INCOMPLETE_POLICY)
-  Optimizer const opt{Cpu{}, params, ScaleWithoutObserve{}};
-#elif defined(POLICY_NOT_IN_TYPE)
-  Optimizer<Cpu, half, AdamW> const opt{Cpu{}, params, DynamicScale{}};
-#elif defined(GROUP_OF_OTHER_RULE)
-  Optimizer const opt{Cpu{}, params, AdamW{}, Group{"head", Sgd{}}};
-#elif defined(SHARDED_OPTIMIZER)
-  Optimizer const opt{Cpu{}, params, Zero1{}};
-#elif defined(TWO_STRATEGIES)
-  Engine const engine{Cpu{}, params, Zero1{}, Zero3{}};
-#elif defined(RECOVERY_NOT_IN_TYPE)
-  Optimizer<Cpu, half, AdamW> const opt{Cpu{}, params, Retry{}};
-#else
-  Optimizer const opt{Cpu{}, params, ClipNorm{}, AdamW{}, Group{"head", AdamW{}}};
+  Optimizer const sound{Cpu{}, params, ClipNorm{}, AdamW{}, Group{"head", AdamW{}}};
+#if defined(MISUSE)
+  Optimizer const two_rules{Cpu{}, params, AdamW{}, Sgd{}};
+  Optimizer const two_scales{Cpu{}, params, DynamicScale{}, AdamW{}, StaticScale{}};
+  Optimizer const two_detectors{Cpu{}, params, NonFinite{}, NonFinite{}};
+  Optimizer const two_clips{Cpu{}, params, ClipNorm{}, NoClip{}};
+  Optimizer const two_schedules{Cpu{}, params, ConstantRate{}, CosineDecay{}};
+  Engine const two_strategies{Cpu{}, params, Zero1{}, Zero3{}};
+  Optimizer const no_policy{Cpu{}, params, 3e-4};
+  Optimizer const incomplete_policy{Cpu{}, params, ScaleWithoutObserve{}};
+  Optimizer<Cpu, half, AdamW> const policy_not_in_type{Cpu{}, params, DynamicScale{}};
+  Optimizer<Cpu, half, AdamW> const recovery_not_in_type{Cpu{}, params, Retry{}};
+  Optimizer const group_of_other_rule{Cpu{}, params, AdamW{}, Group{"head", Sgd{}}};
+  Optimizer const sharded_optimizer{Cpu{}, params, Zero1{}};
 #endif
 }

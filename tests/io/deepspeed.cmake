@@ -2,7 +2,7 @@ keel_unity(deepspeed_files deepspeed.cpp io/deepspeed_syntax_test.cpp io/deepspe
   io/deepspeed_batch_test.cpp io/deepspeed_schedule_test.cpp)
 keel_suite(deepspeed ${deepspeed_files})
 target_link_libraries(deepspeed_tests PRIVATE keel::deepspeed)
-target_compile_options(deepspeed_tests PRIVATE -O0)
+keel_unoptimised(deepspeed_tests)
 
 if(KEEL_FUZZ)
   keel_program(config_fuzz fuzz/config_fuzz.cpp)

@@ -24,7 +24,7 @@ void check_triple(Reference const& c) {
     CHECK(config.batch.samples == c["result"].at(0).integer());
     CHECK(config.batch.micro == c["result"].at(1).integer());
     CHECK(config.settings[2].value == concat(c["result"].at(2).integer()));
-    CHECK(joined(config.warnings).find("refuses") == std::string::npos);
+    CHECK(one_text(config.warnings).find("refuses") == std::string::npos);
   } else if (c["error"].text() == "no_batch_size") {
     check_refused(read, {"no batch size"});
   } else if (text.find(": 0,") != std::string::npos || text.find(": -") != std::string::npos) {
@@ -52,17 +52,17 @@ TEST_CASE("a given global batch is the same on any cluster, and any other is war
     auto const locked = keel::parse_deepspeed(triple("512", "1", "8"), {.world = world});
     CHECK(locked.batch.samples == 512);
     CHECK(locked.batch.micro == 1);
-    CHECK((joined(locked.warnings).find("disagree") == std::string::npos) == (world == 64));
+    CHECK((one_text(locked.warnings).find("disagree") == std::string::npos) == (world == 64));
     auto const loose = keel::parse_deepspeed(triple("null", "1", "8"), {.world = world});
     CHECK(loose.batch.samples == std::int64_t{8} * world);
-    check_mentions(joined(loose.warnings), {"follows the world size"});
+    check_mentions(one_text(loose.warnings), {"follows the world size"});
   }
 }
 
 TEST_CASE("an accumulation that has to change is warned of") {
   auto const config = keel::parse_deepspeed(triple("32", "null", "3"), {.world = 8});
   CHECK(config.batch.micro == 2);
-  check_mentions(joined(config.warnings), {"does not divide", "2 round(s)"});
+  check_mentions(one_text(config.warnings), {"does not divide", "2 round(s)"});
 }
 
 TEST_CASE("the program's batch sizes fill only what the file leaves open") {

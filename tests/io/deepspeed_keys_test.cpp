@@ -64,9 +64,9 @@ TEST_CASE("fp16 gets the loss scale that DeepSpeed would use") {
 
 TEST_CASE("a growth window longer than the run is warned of") {
   auto const warnings = [](std::int64_t steps) {
-    return joined(with(R"("fp16": true, "zero_optimization": 2, )" + optimizer_key("AdamW"),
-                       {.overrides = {.total_steps = steps}})
-                      .warnings);
+    return one_text(with(R"("fp16": true, "zero_optimization": 2, )" + optimizer_key("AdamW"),
+                         {.overrides = {.total_steps = steps}})
+                        .warnings);
   };
   check_mentions(warnings(750), {"loss_scale_window is 1000", "750", "18 overflows"});
   CHECK(warnings(5000).empty());
@@ -125,7 +125,7 @@ TEST_CASE("overrides win over the file, absent keys included, and say what they 
                            {.overrides = flags});
   check_mentions(policies(config), {"bf16", "NoScale", "lr = 0.25", "max_norm = 2", "stage = 3",
                                     "offload = 0", "samples = 48", "micro = 3"});
-  check_mentions(joined(config.ignored),
+  check_mentions(one_text(config.ignored),
                  {"train_batch_size: the file's 8 is overridden by 48", "fp16.enabled",
                   "zero_optimization.stage", "device", "params.lr: the file's 9"});
   CHECK(with(R"("zero_optimization": true)", {.overrides = flags}).sharding.stage == 3);
@@ -139,11 +139,11 @@ TEST_CASE("every setting that has no effect is listed") {
                             "offload_optimizer": {"device": "nvme", "pin_memory": true}}, )" +
                            optimizer_key("SGD", R"("eps": 1)"));
   CHECK(config.ignored.size() == 10);
-  check_mentions(joined(config.ignored),
+  check_mentions(one_text(config.ignored),
                  {"steps_per_print:", "my_tool:", "_note:", "aio:", "amp:", "fp16.hysteresis:",
                   "compression_training:", "offload_param:", "pin_memory:", "params.eps:"});
   CHECK(config.sharding.offload);
-  check_mentions(joined(config.warnings), {"nvme", "host memory"});
+  check_mentions(one_text(config.warnings), {"nvme", "host memory"});
 }
 
 TEST_CASE("a setting that would change the mathematics is refused by name") {
@@ -166,8 +166,9 @@ TEST_CASE("a misspelt key gets a suggestion") {
   check_bad(R"("zero_optimization": {"stgae": 2})", {"'zero_optimization.stage'"});
   check_bad(optimizer_key("Adam", R"("learning_rate": 1)"), {"learning_rate", "reads lr, betas"});
   // These would do nothing under the right name either, or may be another program's.
-  check_mentions(joined(with(R"("steps_per_prnt": 1, "stage": 2, "micro_batch_size": 1)").warnings),
-                 {"'steps_per_print'?", "'zero_optimization.stage'?", "_size_per_gpu'?"});
+  check_mentions(
+      one_text(with(R"("steps_per_prnt": 1, "stage": 2, "micro_batch_size": 1)").warnings),
+      {"'steps_per_print'?", "'zero_optimization.stage'?", "_size_per_gpu'?"});
 }
 
 TEST_CASE("a bad value is refused with its key and itself") {

@@ -57,7 +57,7 @@ TEST_CASE("a warm-up of 0 steps means none") {
 TEST_CASE("an overriding rate and length move the whole schedule") {
   std::string const params = R"("warmup_min_lr": 1, "warmup_max_lr": 4, "warmup_num_steps": 2,
                                 "total_num_steps": 1000)";
-  check_mentions(joined(scheduled("WarmupDecayLR", params).warnings),
+  check_mentions(one_text(scheduled("WarmupDecayLR", params).warnings),
                  {"peak rate is 4", "optimizer.params.lr has no effect"});
   auto const config =
       scheduled("WarmupDecayLR", params, 1, {.overrides = {.lr = 8, .total_steps = 4}});
@@ -70,8 +70,9 @@ TEST_CASE("a schedule that cannot work is refused or warned of") {
   check_refused([] { return scheduled("WarmupLR", R"("warmup_num_steps": -1)"); }, {"steps", "-1"});
   check_refused([] { return scheduled("WarmupLR", R"("warmup_type": "exp")"); }, {"\"exp\""});
   check_refused([] { return scheduled("WarmupLR", R"("warmup_min_lr": 1)", 0); }, {"peak rate"});
-  check_mentions(joined(scheduled("WarmupLR", "", 1, {.defaults = {.total_steps = 200}}).warnings),
-                 {"warm-up of 1000", "200"});
+  check_mentions(
+      one_text(scheduled("WarmupLR", "", 1, {.defaults = {.total_steps = 200}}).warnings),
+      {"warm-up of 1000", "200"});
 }
 
 TEST_CASE("the portable logarithm agrees with the standard library") {

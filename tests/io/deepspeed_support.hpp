@@ -31,7 +31,7 @@ inline void check_unreadable(std::string const& text,
   check_refused([&] { return keel::parse_deepspeed(text); }, parts);
 }
 
-inline std::string joined(std::vector<std::string> const& lines) {
+inline std::string one_text(std::vector<std::string> const& lines) {
   std::string text;
   for (std::string const& line : lines) text += line + '\n';
   return text;

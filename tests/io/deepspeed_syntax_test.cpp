@@ -78,7 +78,7 @@ TEST_CASE("a syntax error gives its line and column") {
 TEST_CASE("the last of a repeated key counts, with a warning") {
   auto const config = with(R"("zero_optimization": {"stage": 1, "stage": 3})");
   CHECK(config.sharding.stage == 3);
-  check_mentions(joined(config.warnings), {"'zero_optimization.stage' appears twice"});
+  check_mentions(one_text(config.warnings), {"'zero_optimization.stage' appears twice"});
 }
 
 TEST_CASE("limits on size, nesting and values hold at their edges") {
@@ -108,7 +108,7 @@ TEST_CASE("a file's text stays one line of UTF-8 in messages") {
   std::string long_key = "x";
   for (int i = 0; i < 100; ++i) long_key += "\xc3\xa9";
   auto const config = with("\"a\xff\\n\\u001b\": 1, \"" + long_key + "\": 2");
-  check_mentions(joined(config.ignored), {"a\xef\xbf\xbd??: ", long_key.substr(0, 81) + "...: "});
+  check_mentions(one_text(config.ignored), {"a\xef\xbf\xbd??: ", long_key.substr(0, 81) + "...: "});
 }
 
 }  // namespace test

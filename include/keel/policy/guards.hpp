@@ -45,7 +45,7 @@ struct RobustLevel {
 
 /// Skips a step whose loss or gradient norm is far above its recent level.
 struct SpikeGuard {
-  double deviations = 10;    ///< A spike is so many mean deviations above the level,
+  double deviations = 7;     ///< A spike is so many mean deviations above the level,
   double loss_factor = 1.3;  ///< and at least this multiple of it.
   double norm_factor = 5;
   std::int64_t window = 32;      ///< The steps that the level follows.
