@@ -15,11 +15,33 @@ foreach(library IN ITEMS mpi nccl)
   endif()
 endforeach()
 
-set(header_files "")
+option(KEEL_QUICK_HEADERS "Check headers in chains, with other projects' precompiled" ON)
+
+# A header is still alone after one that it includes anyway, so a chain of such needs only one file.
+set(ends ${headers})
 foreach(header IN LISTS headers)
+  cmake_path(GET header EXTENSION extension)
+  file(STRINGS "${root}/${header}" includes REGEX "^#include <keel/.*\\${extension}>")
+  list(TRANSFORM includes REPLACE ".*<(.*)>.*" "\\1")
+  foreach(included IN LISTS includes)
+    if(KEEL_QUICK_HEADERS AND included IN_LIST ends)
+      list(REMOVE_ITEM ends "${included}")
+      set(before_${header} "${included}")
+      break()
+    endif()
+  endforeach()
+endforeach()
+
+set(header_files "")
+foreach(header IN LISTS ends)
   string(REGEX REPLACE "\\.hpp$" ".cpp" file "headers/${header}")
   string(REGEX REPLACE "\\.cuh$" ".cu" file "${file}")
-  keel_unity(header_files "${file}" "${root}/${header}")
+  set(chain "")
+  while(header)
+    list(PREPEND chain "${root}/${header}")
+    set(header "${before_${header}}")
+  endwhile()
+  keel_unity(header_files "${file}" ${chain})
 endforeach()
 
 # These are in no umbrella header, so they get their second file here.
@@ -40,8 +62,7 @@ keel_unoptimised(headers_link)
 
 # Parsing these is most of the work. It also hides a standard header that one of keel's forgets, so
 # `scripts/study headers` goes without.
-option(KEEL_PRECOMPILE "Precompile other projects' headers for the check of keel's" ON)
-if(KEEL_PRECOMPILE)
+if(KEEL_QUICK_HEADERS)
   set(outer algorithm charconv chrono filesystem functional map memory memory_resource optional ostream
     ranges span string thread variant vector nlohmann/json.hpp)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
