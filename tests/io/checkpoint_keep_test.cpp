@@ -64,6 +64,15 @@ TEST_CASE("the last checkpoint from before a divergence is kept") {
   CHECK(keeper.steps() == "50 40 60 20");
 }
 
+TEST_CASE("the earliest checkpoint is kept if a divergence is dated before them all") {
+  Keeper keeper;
+  for (int const step : {10, 20, 30, 40}) keeper.save(step);
+  for (int const step : {50, 60, 70}) keeper.save(step, 25);
+  CHECK(keeper.steps() == "70 60 30");
+  check_mentions(joined(keeper.checkpoints.resume(keeper.run.opt).notes),
+                 {"climb at step 25", "earliest", "step-00000030-save-3"});
+}
+
 TEST_CASE("a checkpoint from before a climb outlasts the steps that it takes to flag it") {
   Folder const folder;
   keel::Checkpoints const checkpoints(folder.path(), {.keep = 2});

@@ -148,13 +148,17 @@ inline std::vector<Listed> list_checkpoints(Path const& folder) {
   return list;
 }
 
-/// The last good checkpoint that was saved before `list[index]` and is of a step before `began`.
-inline Listed const* last_before(std::span<Listed const> list, std::size_t index,
-                                 std::int64_t began) {
+/// The last good checkpoint that was saved before `list[index]` and is of a step before `began`, or
+/// else the earliest. A climb is dated back when it is seen, and frequent saves outrun that.
+inline Listed const* way_back(std::span<Listed const> list, std::size_t index, std::int64_t began) {
+  if (began <= 0) return nullptr;
+  Listed const* earliest = nullptr;
   for (Listed const& older : list.subspan(index + 1)) {
-    if (older.good() && older.step < began) return &older;
+    if (!older.good()) continue;
+    if (older.step < began) return &older;
+    if (older.step < (earliest != nullptr ? *earliest : list[index]).step) earliest = &older;
   }
-  return nullptr;
+  return earliest;
 }
 
 /// The checkpoints that can go, from a list that starts with the one just saved.
@@ -177,8 +181,7 @@ inline std::vector<Path> surplus(std::span<Listed const> list, std::int64_t keep
       kept = !std::exchange(has_non_finite, true) && kept;
     }
     if (kept)
-      needed.insert(
-          {last_before(list, i, one.diverged_at), last_before(list, i, one.rising_since)});
+      needed.insert({way_back(list, i, one.diverged_at), way_back(list, i, one.rising_since)});
     if (!kept && !needed.contains(&one) && !one.later_version) paths.push_back(one.path);
   }
   return paths;

@@ -104,10 +104,13 @@ inline std::string divergence_note(Path const& folder, Path const& loaded, std::
   std::vector<Listed> const list = list_checkpoints(folder);
   auto const at =
       static_cast<std::size_t>(std::ranges::find(list, loaded, &Listed::path) - list.begin());
-  Listed const* const before = at < list.size() ? last_before(list, at, began) : nullptr;
-  return concat("the loss began to climb at step ", began, "; ",
-                before != nullptr ? "the last checkpoint from before it is " + quote(before->path)
-                                  : "no checkpoint from before it is here");
+  Listed const* const before = at < list.size() ? way_back(list, at, began) : nullptr;
+  std::string const start = concat("the loss began to climb at step ", began, "; ");
+  if (before == nullptr) return start + "no checkpoint from before it is here";
+  return concat(
+      start,
+      before->step < began ? "the last checkpoint from before it" : "the earliest checkpoint since",
+      " is ", quote(before->path));
 }
 
 /// Collective. Loads the last good checkpoint in a folder.
