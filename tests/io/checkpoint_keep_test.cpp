@@ -101,6 +101,20 @@ TEST_CASE("checkpoints that are not finite push out no good one, and are loaded 
   CHECK(keeper.run.weights[0] == INFINITY);
 }
 
+TEST_CASE("a checkpoint that cannot be opened for now is not pruned as damaged") {
+  namespace fs = std::filesystem;
+  Keeper keeper;
+  fs::path const manifest = keeper.save(10).path / "manifest.json";
+  // A loop of links stops root too, as a lack of permission would not.
+  fs::rename(manifest, keeper.folder / "aside");
+  fs::create_symlink(manifest.filename(), manifest);
+  for (int const step : {20, 30}) keeper.save(step, 15);
+  REQUIRE(keeper.steps() == "30 20 10");
+  fs::rename(keeper.folder / "aside", manifest);
+  for (int const step : {40, 50}) keeper.save(step, 15);
+  CHECK(keeper.steps() == "50 40 10");
+}
+
 TEST_CASE("pruning removes what killed saves left, and nothing that is not keel's") {
   namespace fs = std::filesystem;
   Keeper keeper;

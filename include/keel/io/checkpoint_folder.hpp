@@ -10,6 +10,7 @@
 #include <optional>
 #include <set>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <system_error>
@@ -118,9 +119,19 @@ inline std::vector<Path> find_checkpoints(Path const& folder) {
   return paths;
 }
 
+/// Whether an error in reading a checkpoint is its fault, unlike a later format or a lack of
+/// permission, memory or descriptors.
+inline bool shows_damage(std::exception const& error) {
+  if (auto const* const system = dynamic_cast<std::system_error const*>(&error))
+    return system->code() == std::errc::no_such_file_or_directory ||
+           system->code() == std::errc::io_error;
+  return dynamic_cast<std::invalid_argument const*>(&error) != nullptr &&
+         dynamic_cast<LaterVersion const*>(&error) == nullptr;
+}
+
 struct Listed : CheckpointInfo {
   std::int64_t rising_since = 0;  ///< A climb that may yet be flagged, after the one that was.
-  bool later_version = false;
+  bool spared = false;  ///< It cannot be read here and now, which does not make it damaged.
 
   [[nodiscard]] bool good() const { return problem.empty() && finite; }
 };
@@ -142,7 +153,7 @@ inline std::vector<Listed> list_checkpoints(Path const& folder) {
         listed.problem = concat("a resume found it damaged; see ", quote(path / damage_note));
     } catch (std::exception const& error) {
       listed.problem = reason(error);
-      listed.later_version = dynamic_cast<LaterVersion const*>(&error) != nullptr;
+      listed.spared = !shows_damage(error);
     }
   }
   return list;
@@ -182,7 +193,7 @@ inline std::vector<Path> surplus(std::span<Listed const> list, std::int64_t keep
     }
     if (kept)
       needed.insert({way_back(list, i, one.diverged_at), way_back(list, i, one.rising_since)});
-    if (!kept && !needed.contains(&one) && !one.later_version) paths.push_back(one.path);
+    if (!kept && !needed.contains(&one) && !one.spared) paths.push_back(one.path);
   }
   return paths;
 }

@@ -29,23 +29,14 @@ struct LoadedCheckpoint {
 
 namespace detail::disk {
 
-/// Blames the checkpoint for what goes wrong in reading it. A lack of permission, memory or
-/// descriptors is no reason to go back to an older one.
+/// Blames the checkpoint where that is due. Nothing else is a reason to go back to an older one.
 inline void reading(Path const& path, std::function<void()> const& action) {
-  auto const damaged = [&](std::exception const& error) {
-    return DamagedCheckpoint(
-        concat("keel: the checkpoint ", quote(path), " is damaged: ", reason(error)));
-  };
   try {
     action();
-  } catch (LaterVersion const&) {
-    throw;
-  } catch (std::invalid_argument const& error) {
-    throw damaged(error);
-  } catch (std::system_error const& error) {
-    if (error.code() != std::errc::no_such_file_or_directory && error.code() != std::errc::io_error)
-      throw;
-    throw damaged(error);
+  } catch (std::exception const& error) {
+    if (!shows_damage(error)) throw;
+    throw DamagedCheckpoint(
+        concat("keel: the checkpoint ", quote(path), " is damaged: ", reason(error)));
   }
 }
 
