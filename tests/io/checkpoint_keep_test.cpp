@@ -73,6 +73,16 @@ TEST_CASE("the earliest checkpoint is kept if a divergence is dated before them 
                  {"climb at step 25", "earliest", "step-00000030-save-3"});
 }
 
+TEST_CASE("a resume does not report a rise that was never flagged") {
+  Keeper keeper;
+  auto const state = run_state(keeper.run.opt);
+  keel::detail::Counters counters = state->counters();
+  counters["run.attempts"] = "30";
+  counters["run.diverged_at"] = counters["run.rising_since"] = "25";
+  keel::detail::disk::CheckpointWriter(*state, "", counters).save(keeper.folder.path(), 2);
+  CHECK(joined(keeper.checkpoints.resume(keeper.run.opt).notes).empty());
+}
+
 TEST_CASE("a checkpoint from before a climb outlasts the steps that it takes to flag it") {
   Folder const folder;
   keel::Checkpoints const checkpoints(folder.path(), {.keep = 2});

@@ -27,9 +27,10 @@ namespace keel {
 struct CheckpointInfo {
   std::filesystem::path path;
   std::int64_t step = 0;
-  std::int64_t diverged_at = 0;  ///< The step at which its last flagged divergence began, or 0.
-  bool finite = true;            ///< Whether all its trained weights and their slots are.
-  std::string problem = {};      ///< Why it cannot be loaded, if that is known.
+  /// The step at which its last flagged divergence began, or a climb that may become one; or 0.
+  std::int64_t diverged_at = 0;
+  bool finite = true;        ///< Whether all its trained weights and their slots are.
+  std::string problem = {};  ///< Why it cannot be loaded, if that is known.
 };
 
 // The folder of a run's checkpoints: their names, and which of them are kept.

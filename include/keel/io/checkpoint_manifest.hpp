@@ -75,6 +75,11 @@ struct Manifest {
   [[nodiscard]] std::int64_t diverged_at() const { return counter("diverged_at"); }
   [[nodiscard]] std::int64_t rising_since() const { return counter("rising_since"); }
 
+  /// Whether `diverged_at` is of a rise that has not been flagged. Healthy runs have those too.
+  [[nodiscard]] bool only_rising() const {
+    return counter("flagged_at") == 0 && rising_since() > 0;
+  }
+
  private:
   [[nodiscard]] std::int64_t counter(std::string_view name) const {
     std::int64_t value = 0;

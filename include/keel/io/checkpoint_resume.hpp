@@ -139,7 +139,7 @@ inline LoadedCheckpoint resume(RunState& state, Path const& folder) {
       std::filesystem::remove(path / damage_note, ignored);
       for (auto const& [other, cause] : damaged) note_damage(other, cause);
       std::int64_t const began = manifest.diverged_at();
-      return began > 0 ? divergence_note(folder, path, began) : "";
+      return began > 0 && !manifest.only_rising() ? divergence_note(folder, path, began) : "";
     });
     if (!divergence.empty()) loaded.notes.push_back(divergence);
     for (std::string& note : passed) note += "; falling back to " + quote(path);
