@@ -1,9 +1,13 @@
 #include "saving.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <csignal>
+#include <filesystem>
 #include <iostream>
 #include <string>
+#include <system_error>
+#include <vector>
 
 #include <keel/io/checkpoint.hpp>
 
@@ -33,6 +37,24 @@ void catch_stop_signals() {
 }
 
 bool stop_requested() { return signalled; }
+
+void prepare_to_save(TrainOptions& options) {
+  if (!options.save) return;
+  keel::Checkpoints const checkpoints(*options.save);
+  checkpoints.prepare();
+  std::vector<keel::CheckpointInfo> const found = checkpoints.list();
+  std::error_code absent;
+  auto const resumes = [&](std::filesystem::path const& path) {
+    return options.resume && std::filesystem::equivalent(*options.resume, path, absent);
+  };
+  if (found.empty() || resumes(*options.save) ||
+      std::ranges::any_of(found, resumes, &keel::CheckpointInfo::path))
+    return;
+  options.notes.push_back(
+      "warning: '" + *options.save + "' holds a run saved at step " +
+      std::to_string(found[0].step) +
+      ", whose checkpoints this one will replace; to continue it, give --resume " + *options.save);
+}
 
 bool resume(keel::RunRef engine, int rank, TrainOptions const& options) {
   if (!options.resume) return false;

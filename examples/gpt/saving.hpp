@@ -12,6 +12,9 @@ namespace gpt {
 void catch_stop_signals();
 bool stop_requested();
 
+/// Creates the folder of --save, so that one that cannot be written costs no training.
+void prepare_to_save(TrainOptions& options);
+
 // Both are collective, and rank 0 says what happened.
 
 /// Loads the checkpoint that --resume finds, and returns whether there was one.

@@ -95,7 +95,8 @@ int main(int argc, char** argv) try {
     return 0;
   }
   if (flags.has("--save")) gpt::catch_stop_signals();
-  gpt::TrainOptions const options = read_options(flags);
+  gpt::TrainOptions options = read_options(flags);
+  gpt::prepare_to_save(options);
   return options.model.cuda ? gpt::train_on_cuda(options) : gpt::train_on_cpu(options);
 } catch (std::exception const& error) {
   std::cerr << std::string(error.what()) + '\n';

@@ -4,6 +4,7 @@ Usage: resume_test.py FOLDER_OF_PROGRAMS CASE
 """
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -62,6 +63,18 @@ def falls_back_from_damage(folder):
     again = train(1, "--steps", 6, "--resume", folder / "run")
     assert newer.name in again and "after step 3" in again and digest(again) == digest(whole)
     assert "AdamW.lr was" in train(1, "--steps", 6, "--resume", folder / "run", "--lr", 1e-4)
+    warning = "holds a run saved at step 6"
+    assert warning not in whole
+    for resume in ([], ["--resume", f"{folder}/run/"], ["--resume", older.parent]):
+        copy = shutil.copytree(folder / "run", folder / "copy")
+        assert (warning in train(1, "--steps", 1, "--save", folder / "run", *resume)) == (
+            not resume
+        )
+        shutil.rmtree(folder / "run")
+        copy.rename(folder / "run")
+    # It would not end, if it trained first.
+    assert older.name in run("train_gpt", *MODEL, "--steps", 10**9, "--save", older, status=1)
+    train(1, "--steps", 1, "--save", folder / "new", "--log", folder / "new/log")
     older.unlink()
     assert older.name in run("train_gpt", *MODEL, "--resume", folder / "run", status=1)
 

@@ -34,6 +34,12 @@ class Checkpoints {
     detail::check_at_least("CheckpointOptions.keep", options.keep, 1);
   }
 
+  /// Creates the folder and checks that it can be written, so that a bad path shows before the
+  /// training and not at the first save. `save` does not need it. Any rank may call it alone.
+  ///
+  /// @throws std::system_error
+  void prepare() const { detail::disk::make_writable_folder(folder_); }
+
   /// Saves all of the run's state with rank 0's `blob`, and then removes old checkpoints. The new
   /// one appears whole or not at all, and is on the disk when this returns.
   ///

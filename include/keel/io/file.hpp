@@ -137,6 +137,11 @@ inline void make_folder(Path const& path) {
   File::folder(path.parent_path()).sync();
 }
 
+inline void make_writable_folder(Path const& path) {
+  make_folder(path);
+  if (::access(path.c_str(), W_OK | X_OK) != 0) fail_to("write to", path);
+}
+
 /// Renames within one folder, atomically and durably.
 inline void commit(Path const& from, Path const& to) {
   std::error_code error;
