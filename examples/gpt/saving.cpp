@@ -64,6 +64,9 @@ bool resume(keel::RunRef engine, int rank, TrainOptions const& options) {
   if (!from.fresh && from.blob != own_settings(options))
     from.notes.push_back("the saved run had " + from.blob + ", and this one has " +
                          own_settings(options));
+  if (!from.fresh && from.step >= std::min(options.steps, options.stop_after))
+    from.notes.emplace_back(
+        "no step is left: --steps and --stop-after count from the start of the saved run");
   print_notes(from.notes);
   return !from.fresh;
 }

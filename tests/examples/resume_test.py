@@ -50,6 +50,7 @@ def resumes_on_other_ranks(folder):
     ]
     first = train(3, *flags, "--zero", 1, "--stop-after", 10)
     assert "fresh" in first and "stopped after step 10 of 20" in first, first
+    assert "no step is left" in train(1, *flags, "--stop-after", 10)
     second = train(2, *flags, "--zero", 3)
     assert "resumed after step 10" in second and digest(second) == digest(whole) != digest(first)
     assert records(folder / "log") == records(folder / "whole")
