@@ -63,8 +63,22 @@ void apply_config(std::string const& path, examples::Flags const& given, bool pr
   options.sharding = config.sharding;
   options.sharding.reduction = reduction;
   if (!given.has("--steps")) options.steps = config.steps.value_or(options.steps);
-  for (std::string const& warning : config.warnings) options.notes.push_back("warning: " + warning);
+
+  // The reader has no overrides for these flags, each of which replaces a whole policy.
+  bool const own_scale = given.has("--scale") || given.has("--initial-scale");
+  auto const replaced = [&](std::string const& line) {
+    return (own_scale && line.starts_with("fp16.")) ||
+           (given.has("--schedule") &&
+            (line.starts_with("scheduler.") || line.starts_with("the warm-up")));
+  };
+  for (std::string const& warning : config.warnings) {
+    if (!replaced(warning)) options.notes.push_back("warning: " + warning);
+  }
   for (std::string const& key : config.ignored) options.notes.push_back("no effect: " + key);
+  for (keel::DeepSpeedSetting const& setting : config.settings) {
+    if (setting.origin == keel::DeepSpeedSetting::Origin::file && replaced(setting.key))
+      options.notes.push_back("no effect: " + setting.key + ": a flag replaces the policy");
+  }
 }
 
 keel::AnyScale scale_of(examples::Flags& flags) {

@@ -116,6 +116,13 @@ def reads_a_deepspeed_config(folder):
     output = run("train_gpt", *flags, path, "--global-batch", 2, "--lr", 0.5, "--precision", "bf16")
     step = records(folder / "log")[1]
     assert (step["samples"], step["lr"], step["loss_scale"]) == (2, 0.5, 1) and "bf16" in output
+    output = run("train_gpt", *flags, path, "--scale", "dynamic")
+    assert "no effect: fp16.initial_scale_power" in output and "can only fall" not in output
+    warm = '{"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 9}}}'
+    warm = write(folder, "warm.json", warm)
+    assert "never reaches" in run("train_gpt", *flags, warm, "--precision", "fp16")
+    output = run("train_gpt", *flags, warm, "--precision", "fp16", "--schedule", "constant")
+    assert "no effect: scheduler.type" in output and "never reaches" not in output
     for rule in ("Lamb", "Lion"):
         assert rule in run(
             "train_gpt", *flags, write(folder, rule + ".json", config % rule), status=1
