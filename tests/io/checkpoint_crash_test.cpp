@@ -157,6 +157,8 @@ TEST_CASE("a kill at any moment of a save loses nothing", "[kills]") {
     if (!returned) ++(list[0].step == step + 1 ? early : late);
     step = list[0].step;
   }
+  // A busy machine may miss with a few kills, but a study must make all that it claims.
+  if (asked != nullptr) CHECK(early + late == kills);
   std::cout << tries << " kills: " << early << " before a save's rename, " << late
             << " between that and its return, and " << tries - early - late << " later\n";
 }
