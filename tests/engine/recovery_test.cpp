@@ -91,4 +91,24 @@ TEST_CASE("ranks with different recovery settings are refused") {
   }
 }
 
+TEST_CASE("the model gets the scale back after retries that did not help") {
+  for (float const scale : on_ranks(2, [](Rank& rank) {
+         keel::Parameters<half> params;
+         auto const w = params.declare("w", 1);
+         RescuedEngine engine{rank.backend, params, rank.comm,
+                              keel::Sharding{.stage = 2, .offload = true},
+                              keel::DynamicScale{.initial = 16}};
+         engine.initialize([](keel::TensorInit const& /*tensor*/) {});
+         while (engine.attempts() < 1) {
+           auto const pass = engine.begin(engine.micro_batches().at(0), 1);
+           rank.write(pass.grad(w), {half(not_a_number())});
+           pass.finish(1);
+           engine.step_async();
+         }
+         return rank.read(engine.loss_scale_ptr(), 1)[0];
+       })) {
+    CHECK(scale == 8);
+  }
+}
+
 }  // namespace test

@@ -123,4 +123,28 @@ TEST_CASE("bad recovery settings are refused by name") {
   check_refused([] { RescuedRun const run({.lr_factor = 0}); }, {"Rollback.lr_factor", "0"});
 }
 
+TEST_CASE("a batch that no scale mends costs no more scale with retries than without") {
+  Single<half> const model({1});
+  model.grads.fill(not_a_number());
+  for (keel::AnyScale const& scale : std::vector<keel::AnyScale>{
+           keel::DynamicScale{}, keel::DynamicScale{.initial = 0x1p32}, keel::HeadroomScale{},
+           keel::DeepSpeedScale{}, keel::DeepSpeedScale{.floor = 128}, keel::FairseqScale{}}) {
+    INFO(scale.describe());
+    Watched<> plain{backend(), model.params, scale};
+    Watched<keel::Recovery> opt{backend(), model.params, scale};
+    while (opt.step(1).retry()) continue;
+    CHECK(opt.report().tries > 1);
+    CHECK(opt.report().skips == 1);
+    CHECK(opt.loss_scale() == plain.step(1).next_loss_scale);
+  }
+
+  Watched<keel::Recovery> hopeless{backend(), model.params, keel::DeepSpeedScale{},
+                                   keel::Recovery{.rollback = no_rollback}};
+  CHECK(error_of([&] {
+          for (int i = 0; i < 1000; ++i) hopeless.step(1);
+        })
+            .report()
+            .attempts == 18);
+}
+
 }  // namespace test

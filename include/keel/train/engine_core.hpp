@@ -139,7 +139,8 @@ class EngineCore {
     std::optional<Progress<P>> verdict = parts_->updater.step(window_.first, rescues);
     if constexpr (rescues) {
       if (verdict) rescue(*verdict, describe_step(*verdict));
-      if (verdict && verdict->outcome.action != Action::none) parts_->updater.restart();
+      if (verdict && (verdict->outcome.action != Action::none || verdict->outcome.tries > 1))
+        parts_->updater.restart();
     }
     // A step that was queued behind a fatal one has done nothing, so it takes no samples.
     bool const again =

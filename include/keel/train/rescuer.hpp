@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <type_traits>
 #include <utility>
@@ -99,8 +100,15 @@ class Rescuer {
 
   /// `now` is the settled progress of the step that `report` describes, and is amended.
   template <Backend Holder, Element T>
-  void after_step(Step<Holder, T, P>& step, Progress<P>& now, StepReport const& report,
+  void after_step(Step<Holder, T, P>& step, Progress<P>& now, StepReport report,
                   StateSource auto state) {
+    if (report.tries == 1) unretried_ = now.scale;
+    // A batch that overflows to its last try must cost the run no more scale than one skip does.
+    bool const unmended = report.tries > 1 && overflowed(report.cause) && unretried_.has_value();
+    if (unmended && report.fatal)
+      now.outcome.fatal = report.fatal =
+          report.skips_in_a_row >= step.policies().options.skip_budget;
+
     Action action = report.cause != Cause::none ? policy_.respond(report) : Action::none;
     if (action == Action::retry &&
         (report.applied() || report.fatal || !lower_scale(step.judges(), now, report)))
@@ -114,11 +122,14 @@ class Rescuer {
     } else if (action == Action::roll_back) {
       roll_back(*state(), now);
       loads_ = step.loads();
+    } else if (unmended) {
+      now.scale = *unretried_;
+      now.follow_scale(step.judges());
     } else if (report.applied() && !report.fatal && !taken_.empty() &&
                report.updates - taken_.back().progress.outcome.updates >= plan_.every) {
       take(*state(), now);
     }
-    if (action == Action::none) return;
+    if (action == Action::none && !unmended) return;
     now.outcome.action = action;
     step.set_progress(now);
   }
@@ -201,6 +212,7 @@ class Rescuer {
   Buffer<B> memory_;
   std::vector<Snapshot> taken_;  ///< Oldest first.
   std::int64_t loads_ = 0;
+  std::optional<typename P::Scale::State> unretried_;  ///< As this batch's first try left it.
 };
 
 }  // namespace keel::detail
