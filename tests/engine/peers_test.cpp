@@ -2,8 +2,8 @@
 
 namespace test {
 
-using SharedOptimizer =
-    keel::Optimizer<Backend, half, SpyComm, keel::AdamW, keel::AnyScale, keel::ClipNorm>;
+using SharedOptimizer = keel::Optimizer<Backend, half, SpyComm, keel::AdamW, keel::AnyScale,
+                                        keel::ClipNorm, keel::Rollback>;
 
 TEST_CASE("optimizers of different tensors share one norm and one verdict") {
   auto const ranks = on_ranks(2, [](Rank& rank) {
@@ -33,6 +33,20 @@ TEST_CASE("optimizers with different settings are refused") {
          SharedOptimizer const opt{rank.backend, {}, rank.comm, keel::ClipNorm{1.0 + rank.number}};
        })) {
     check_mentions(error, {"ClipNorm.max_norm = 2"});
+  }
+}
+
+TEST_CASE("optimizers roll back to one step after one of them has set its weights") {
+  for (std::int64_t const restored : on_ranks(2, [](Rank& rank) {
+         half* const data = rank.hold<half>({1, 1});
+         keel::Parameters<half> params;
+         params.add("w", data, data + 1, 1);
+         SharedOptimizer opt{rank.backend, params, rank.comm, keel::Rollback{.skips = 1}};
+         for (int step = 0; step < 3; ++step) opt.step(1);
+         if (rank.number == 1) opt.refresh_masters();
+         return opt.step(not_a_number()).restored_step;
+       })) {
+    CHECK(restored == 3);
   }
 }
 

@@ -111,4 +111,23 @@ TEST_CASE("the model gets the scale back after retries that did not help") {
   }
 }
 
+TEST_CASE("ranks that hold none of the weights that were set roll back to the same step") {
+  for (std::int64_t const restored : on_ranks(2, [](Rank& rank) {
+         half* const data = rank.hold<half>({1, 0});
+         keel::Parameters<half> params;
+         params.add("w", data, data + 1, 1);
+         RescuedEngine engine{rank.backend, params, rank.comm, keel::Sharding{.stage = 1},
+                              keel::Recovery{.rollback = {.skips = 1}}};
+         auto const step = [&](double loss) {
+           engine.begin(engine.micro_batches().at(0), 1).finish(loss);
+           return engine.step();
+         };
+         for (int i = 0; i < 3; ++i) step(1);
+         engine.refresh_masters();
+         return step(not_a_number()).restored_step;
+       })) {
+    CHECK(restored == 3);
+  }
+}
+
 }  // namespace test

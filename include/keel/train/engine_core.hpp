@@ -98,7 +98,10 @@ class EngineCore {
 
   void refresh_masters() {
     require_between_steps("refresh_masters");
-    parts_->updater.with_step([&](auto& step) { adopt_borrowed(parts_->shards, step); });
+    parts_->updater.with_step([&](auto& step) {
+      step.note_load();  // Also on a rank that holds no part of those weights.
+      adopt_borrowed(parts_->shards, step);
+    });
   }
 
   Pass begin(MicroBatch const& batch, std::int64_t tokens) {

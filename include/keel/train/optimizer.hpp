@@ -198,6 +198,7 @@ class Optimizer {
     if constexpr (Extras::recovers) {
       if (!extras_.rescuer().enabled() || settled().outcome.fatal) return take_step();
       auto const state = [&] { return run_state(*this); };
+      if constexpr (shared) extras_.rescuer().agree_on_loads(step_, peers_->link());
       extras_.rescuer().before_step(step_, state);
       take_step();
       detail::Progress<Resolved> now = settled();

@@ -89,6 +89,13 @@ class Rescuer {
     }
   }
 
+  /// Collective. For ranks that may set their weights alone: if one has, all drop their snapshots.
+  template <Element T>
+  void agree_on_loads(Step<B, T, P>& step, Link<B>& link) const {
+    if (plan_.keep == 0) return;
+    if (std::ranges::max(link.host_all_gather(step.loads() - loads_)) > 0) step.note_load();
+  }
+
   /// Snapshots from before the user last set the state would undo that, so they are dropped.
   template <Backend Holder, Element T>
   void before_step(Step<Holder, T, P>& step, StateSource auto state) {
