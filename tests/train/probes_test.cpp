@@ -37,6 +37,11 @@ TEST_CASE("a probed gradient that overflows still lowers the scale") {
   keel::StepReport const report = opt.step(1);
   CHECK(report.probe == "gradient");
   CHECK(report.next_loss_scale == 32768);
+
+  model.grads.fill(1);
+  Array<half> const unused(std::vector<half>(1, infinity()));
+  opt.probes().record_gradient("input", unused.span());
+  check_mentions(to_string(opt.step(1)), {"too high: a probed gradient", "'input'", "-> 16384"});
 }
 
 TEST_CASE("the audit lists what will not fit fp16") {

@@ -31,7 +31,8 @@ namespace detail {
     case Cause::none:
       break;
     case Cause::scale_too_high:
-      return concat("the loss scale is too high: ", values);
+      return concat("the loss scale is too high: ",
+                    r.non_finite > 0 ? values : "a probed gradient is not finite");
     case Cause::non_finite_gradient:
       return concat(values, "; ",
                     r.skips_in_a_row > 1 ? "lower scales did not help" : "no scale magnifies them");

@@ -59,6 +59,7 @@ struct ProbeName {
 struct ProbeFault {
   Fault batch;  ///< The micro-batch, as its position.
   std::int64_t index;
+  std::int64_t scaled;  ///< 1 if its values carry the loss scale.
   ProbeName name;
 };
 

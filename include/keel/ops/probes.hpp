@@ -56,7 +56,8 @@ struct FoldProbe {
     slot->elements += count;
     slot->non_finite += static_cast<std::int64_t>(record->non_finite);
     if (record->first_fault && first != nullptr && !first->batch)
-      *first = {Fault::at(batch, false), record->first_fault.position(), name};
+      *first = {Fault::at(batch, false), record->first_fault.position(), scale != nullptr ? 1 : 0,
+                name};
     *record = {};
   }
   KEEL_HD static void each(std::int64_t /*index*/) {}

@@ -116,7 +116,11 @@ KEEL_HD KEEL_INLINE void decide(typename P::JudgeSet const& judges, std::int64_t
   if (cause == Cause::none)
     cause = usable_rate(rate) && usable_rate(control.rate_factor) ? NonFinite::inspect({}, facts)
                                                                   : Cause::invalid_rate;
-  if (cause == Cause::none && evidence.probe->batch) cause = Cause::non_finite_probe;
+  if (cause == Cause::none && evidence.probe->batch) {
+    // A gradient that reaches no weight can overflow alone, and would do so again at this scale.
+    bool const magnified = evidence.probe->scaled != 0 && facts.loss_scale > 1;
+    cause = magnified ? Cause::scale_too_high : Cause::non_finite_probe;
+  }
   double clip = cause == Cause::none ? judges.clip.clip_factor(facts) : 1.0;
   if (clip < 0) clip = 0;  // A negative factor would climb the loss.
   if (cause == Cause::none &&

@@ -72,7 +72,7 @@ struct SharedDecideTask : DecideTask<P> {
 
   /// Optimizers give their rank as the micro-batch of their loss.
   [[nodiscard]] KEEL_HD std::int32_t rank_at_fault(Cause cause) const {
-    if (overflowed(cause)) return merged->fault_rank;
+    if (overflowed(cause) && merged->fault_rank >= 0) return merged->fault_rank;
     if (blames_peak(cause)) return merged->peak_rank;
     if (suspects_weights(cause) && merged->probe_rank >= 0) return merged->probe_rank;
     return static_cast<std::int32_t>(batch_at_fault(cause));
