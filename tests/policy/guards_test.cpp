@@ -119,4 +119,27 @@ TEST_CASE("bad settings of a guard are refused inside AnyOf") {
       {"DivergenceGuard.window", "1"});
 }
 
+TEST_CASE("a level that has settled higher does not date later trouble") {
+  for (double const level : {2.15, 6.0}) {
+    GuardedRun run(4);
+    run.flat(300, 2, 0.05);
+    run.flat(5000, level, 0.05);
+    keel::Finding finding;
+    for (int i = 0; i < 500 && finding.cause != keel::Cause::divergence; ++i)
+      finding = run.step(level + 0.01 * i + 0.05 * run.noise());
+    CHECK(finding.cause == keel::Cause::divergence);
+    CHECK(finding.rising_since > 5000);
+  }
+}
+
+TEST_CASE("a very slow climb keeps its date") {
+  GuardedRun run(4);
+  run.flat(300, 2, 0.05);
+  keel::Finding finding;
+  for (int i = 0; i < 5000 && finding.cause != keel::Cause::divergence; ++i)
+    finding = run.step(2 + 2e-4 * i + 0.05 * run.noise());
+  CHECK(finding.cause == keel::Cause::divergence);
+  CHECK(finding.rising_since < 700);
+}
+
 }  // namespace test

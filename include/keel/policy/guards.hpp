@@ -120,8 +120,8 @@ struct DivergenceGuard {
     detail::RobustLevel loss;
     detail::RobustLevel noise;  ///< Of the change from step to step, while the loss is not rising.
     double last;
-    double first;  ///< The level after the first window.
-    double best;
+    double first;             ///< The level after the first window.
+    double best;              ///< It creeps up to a level that stays above it.
     double usual;             ///< The best since the last adoption.
     std::int64_t quiet_step;  ///< The last at which the level was near the best.
     std::int64_t in_a_row;
@@ -167,7 +167,7 @@ struct DivergenceGuard {
     // A loss that has fallen almost to zero doubles easily, so a climb must also undo a part of the
     // progress.
     double const climb =
-        math::max(rise * detail::distance(state.usual, 0), rise / 3 * (state.first - state.best));
+        math::max(rise * detail::distance(state.usual, 0), rise / 3 * (state.first - state.usual));
     double const margin = math::max(climb, deviations * state.noise.level);
     // A diverging loss grows noisy, which must not raise the bar that it has to pass.
     if (state.loss.count > 1 && (state.noise.count < 4 * window || level <= state.usual + climb))
@@ -180,6 +180,9 @@ struct DivergenceGuard {
     } else {
       // The level trails the loss by a window.
       finding.rising_since = detail::greatest<std::int64_t>(state.quiet_step - window, 1);
+      // A level that has settled higher is no climb, and must not date all later trouble.
+      if (facts.step - state.quiet_step > adopt_after)
+        state.best += (level - state.best) / (5 * static_cast<double>(adopt_after));
     }
     state.in_a_row = level > state.usual + margin ? state.in_a_row + 1 : 0;
     if (state.in_a_row - patience >= adopt_after) {
