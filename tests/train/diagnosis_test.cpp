@@ -105,6 +105,10 @@ TEST_CASE("divergence is reported and applied and is blamed for the overflows th
   check_mentions(explain(report), {"applied", "diverging", "lower learning rate"});
   model.grads.fill(infinity());
   check_mentions(remedy(opt.step(9)), {"diverging since step"});
+
+  keel::StepReport later = opt.report();
+  later.rising_since += 1000;
+  check_mentions(remedy(later), {"normal with a dynamic scale"});
 }
 
 TEST_CASE("spikes and underflow and overflow have causes of their own") {

@@ -175,8 +175,8 @@ inline std::ostream& operator<<(std::ostream& out, StepReport const& report) {
 
 /// What to do about a report's cause. Empty if it has none.
 [[gnu::cold]] inline std::string remedy(StepReport const& r) {
-  // Overflows that follow a divergence are its symptom.
-  if (detail::suspects_weights(r.cause) && r.diverged_at > 0 && r.rising_since > 0) {
+  // Overflows are the symptom of a divergence for as long as that same climb lasts.
+  if (detail::suspects_weights(r.cause) && r.diverged_at > 0 && r.diverged_at == r.rising_since) {
     return detail::concat(
         "The run has been diverging since step ", r.diverged_at,
         ", which is the likely cause: resume from before it at a lower learning rate.");
