@@ -154,4 +154,12 @@ TEST_CASE("every policy's counters read back exactly and another kind starts fre
   check_refused([&] { return run_state(other)->check(saved); }, {"run.updates", "1.5"});
 }
 
+TEST_CASE("lower scales are said not to have helped only if they were tried") {
+  Single<half> const model({1});
+  Watched<> opt{backend(), model.params, keel::NoScale{}};
+  model.grads.fill(not_a_number());
+  opt.step(1);
+  check_mentions(explain(opt.step(1)), {"no scale magnifies them", "No loss scale can mend"});
+}
+
 }  // namespace test

@@ -147,4 +147,14 @@ TEST_CASE("a batch that no scale mends costs no more scale with retries than wit
             .attempts == 18);
 }
 
+TEST_CASE("gradients that need a scale below 1 are retried") {
+  Single<half> const model({1});
+  Watched<keel::Recovery> opt{backend(), model.params, keel::HeadroomScale{.initial = 1}};
+  model.grads.fill(1e5F);
+  check_mentions(explain(opt.step(1)), {"run again", "The lower scale mends that"});
+  model.grads.fill(1e5F * opt.loss_scale());
+  CHECK(opt.step(1).applied());
+  CHECK(opt.report().skips == 0);
+}
+
 }  // namespace test

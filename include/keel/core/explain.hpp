@@ -35,7 +35,8 @@ namespace detail {
                     r.non_finite > 0 ? values : "a probed gradient is not finite");
     case Cause::non_finite_gradient:
       return concat(values, "; ",
-                    r.skips_in_a_row > 1 ? "lower scales did not help" : "no scale magnifies them");
+                    r.loss_scale < r.first_loss_scale ? "lower scales did not help"
+                                                      : "no scale magnifies them");
     case Cause::non_finite_loss:
       return concat("the loss is ", r.loss, ", so the forward pass failed");
     case Cause::non_finite_probe:
@@ -102,6 +103,9 @@ namespace detail {
                  ? "The scale did not fall far enough: lower its floor, or use keel::HeadroomScale."
                  : "A few such steps are normal with a dynamic scale. Lower a static one.";
     case Cause::non_finite_gradient:
+      if (!r.fatal && r.next_loss_scale < r.loss_scale)
+        return "The lower scale mends that if they are only large. If not, check that tensor's "
+               "backward pass.";
       return r.has_loss ? "No loss scale can mend that: check that tensor's backward pass, and "
                           "that gradients are cleared after a skipped step."
                         : "No loss scale can mend that. Give step the loss, so that keel can tell "

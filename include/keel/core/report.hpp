@@ -81,6 +81,7 @@ struct Outcome {
   double lr = 0;  ///< The rate of tensors in no group, schedule and rollbacks included.
   float loss_scale = 1;
   float next_loss_scale = 1;
+  float first_loss_scale = 1;  ///< Of the first try since the last applied step.
 
   double usual = 0;               ///< The loss or norm that a spike or a divergence departs from.
   std::int64_t rising_since = 0;  ///< The step since which the loss has been above its best, or 0.

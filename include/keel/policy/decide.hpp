@@ -68,6 +68,8 @@ KEEL_HD constexpr bool is_fatal(Cause cause) {
 /// Writes a verdict and its facts into the outcome, and advances the counters.
 KEEL_HD inline void conclude(Outcome& outcome, StepFacts const& facts, Finding const& finding) {
   bool const apply = lets_through(finding.cause);
+  if (outcome.skips_in_a_row == 0 && outcome.action != Action::retry)
+    outcome.first_loss_scale = outcome.next_loss_scale;
   outcome.tries = outcome.action == Action::retry ? outcome.tries + 1 : 1;
   outcome.action = Action::none;
   outcome.cause = finding.cause;

@@ -40,7 +40,10 @@ struct Retry {
   [[nodiscard]] bool enabled() const { return budget > 0; }
 
   [[nodiscard]] Action respond(StepReport const& report) const {
-    if (budget == 0 || report.cause != Cause::scale_too_high || report.fatal) return Action::none;
+    // Gradients that are merely large overflow at a scale of 1 too.
+    bool const may_help = report.cause == Cause::scale_too_high ||
+                          (overflowed(report.cause) && report.next_loss_scale < report.loss_scale);
+    if (budget == 0 || !may_help || report.fatal) return Action::none;
     return report.tries < tries && report.retries < budget ? Action::retry : Action::out_of_budget;
   }
 };
