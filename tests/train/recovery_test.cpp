@@ -23,6 +23,7 @@ TEST_CASE("a retried batch is applied at a lower scale and loses no step") {
   keel::StepReport const report = opt.report();
   CHECK(report.applied());
   CHECK(report.skips == 0);
+  CHECK(report.skip_rate == 0);
   CHECK(report.tries == 4);
   CHECK(report.retries == 3);
   CHECK(opt.slot("w", 0)[0] == 300);

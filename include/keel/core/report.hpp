@@ -63,7 +63,7 @@ struct Outcome {
   std::int64_t updates = 0;     ///< Steps applied so far: the schedule's index for the next one.
   std::int64_t skips = 0;
   std::int64_t skips_in_a_row = 0;
-  double skip_rate = 0;  ///< Over the last 64 tries.
+  double skip_rate = 0;  ///< Over the last 64 steps.
 
   std::int64_t samples = 0;  ///< In an engine's step, over all ranks.
   std::int64_t tokens = 0;

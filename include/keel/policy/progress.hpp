@@ -17,7 +17,8 @@ struct History {
 
   PastStep ring[length];
   std::int64_t count;
-  std::uint64_t skipped;  ///< A bit for each of the last 64 tries.
+  std::int64_t batches;
+  std::uint64_t skipped;  ///< A bit for each of the last 64 of them.
   std::int64_t skips;     ///< How many of them are set.
 
   /// Also sets the outcome's skip rate.
@@ -26,11 +27,14 @@ struct History {
                               static_cast<float>(outcome.grad_norm), outcome.loss_scale,
                               outcome.cause};
     std::uint64_t const bit = outcome.updated ? 0 : 1;
-    skips += static_cast<std::int64_t>(bit - (skipped >> 63));
-    skipped = skipped << 1 | bit;
+    // A batch that is retried counts once, as its last try ends.
+    bool const again = outcome.tries > 1;
+    skips += static_cast<std::int64_t>(bit - (again ? skipped & 1 : skipped >> 63));
+    skipped = (again ? skipped >> 1 : skipped) << 1 | bit;
+    batches += again ? 0 : 1;
     outcome.skip_rate =
-        static_cast<double>(skips) / static_cast<double>(least<std::int64_t>(count, 64));
-    outcome.high_skip_rate = count >= 20 && outcome.skip_rate >= 0.25;
+        static_cast<double>(skips) / static_cast<double>(least<std::int64_t>(batches, 64));
+    outcome.high_skip_rate = batches >= 20 && outcome.skip_rate >= 0.25;
   }
 
   [[nodiscard]] std::vector<PastStep> list() const {
