@@ -60,7 +60,8 @@ keel_unoptimised(train_tests)
 set(engine_cases
   engine/same_bits_test.cpp engine/accumulation_test.cpp engine/verdict_test.cpp
   engine/borrowed_test.cpp engine/pass_test.cpp engine/start_test.cpp engine/peers_test.cpp
-  engine/blame_test.cpp engine/recovery_test.cpp io/deepspeed_dispatch_test.cpp)
+  engine/blame_test.cpp engine/recovery_test.cpp engine/cross_check_test.cpp
+  io/deepspeed_dispatch_test.cpp)
 
 include(io/checkpoint.cmake)
 

@@ -13,7 +13,7 @@ TEST_CASE("a fault is traced to its rank and micro-batch and sample under every 
       for (Seen const& seen : run_script(3, sharding, script)) {
         CHECK(seen.report.cause ==
               (forward ? keel::Cause::non_finite_loss : keel::Cause::non_finite_gradient));
-        CHECK(seen.report.index == 100);
+        CHECK(seen.report.index == (forward ? -1 : 100));
         CHECK(seen.report.rank == (forward ? 1 : 2));
         CHECK(seen.report.suspect_samples == std::vector<std::int64_t>{forward ? 4 : 5});
       }
@@ -73,11 +73,19 @@ TEST_CASE("every rank names the first bad probe and evaluation stops no step") {
         engine.probes().record(keel::detail::concat("batch", batch.index), bad, 2);
       pass.finish(1);
     }
-    return to_string(engine.step());
+    std::string const first = to_string(engine.step());
+    // The samples named are those of the cause, though an earlier one has a bad probe.
+    for (keel::MicroBatch const& batch : engine.micro_batches()) {
+      auto const pass = engine.begin(batch, 1);
+      engine.probes().record_gradient("gradient", bad, 2);
+      pass.finish(batch.index == 4 ? not_a_number() : 1);
+    }
+    return first + to_string(engine.step());
   });
   for (std::string const& text : ranks)
-    check_mentions(
-        text, {"skipped", "probe 'batch2' at index 1", "rank 2, micro-batch 2, sample(s) 4 5"});
+    check_mentions(text,
+                   {"skipped", "probe 'batch2' at index 1", "rank 2, micro-batch 2, sample(s) 4 5",
+                    "rank 1, micro-batch 4, sample(s) 18 19"});
 }
 
 TEST_CASE("a corrupt weight on one rank ends the run on all") {

@@ -76,6 +76,8 @@ def falls_back_from_damage(folder):
     # It would not end, if it trained first.
     assert older.name in run("train_gpt", *MODEL, "--steps", 10**9, "--save", older, status=1)
     train(1, "--steps", 1, "--save", folder / "new", "--log", folder / "new/log")
+    reseeded = train(1, "--steps", 6, "--resume", folder / "run", "--seed", 5)
+    assert reseeded.count("seed") == 1 and digest(reseeded) == digest(whole), reseeded
     older.unlink()
     assert older.name in run("train_gpt", *MODEL, "--resume", folder / "run", status=1)
 

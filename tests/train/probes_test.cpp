@@ -1,3 +1,4 @@
+#include "support/faulty_rule.hpp"
 #include "support/model.hpp"
 
 namespace test {
@@ -97,20 +98,6 @@ TEST_CASE("probes that are off hold nothing and read nothing") {
   opt.probes().record("never read", static_cast<half*>(nullptr), 1000);
   CHECK(opt.step().applied());
 }
-
-/// Gives another result wherever it runs on more than one element at a time.
-struct FaultyRule {
-  double lr = 1;
-  static constexpr int slots = 0;
-  using Coefficients = float;
-
-  [[nodiscard]] KEEL_HD static Coefficients prepare(keel::RuleStep /*step*/) { return 1; }
-
-  template <keel::math::Value V>
-  KEEL_HD KEEL_INLINE static void apply(Coefficients rate, V& weight, V grad, V* /*slot*/) {
-    weight -= (sizeof(V) > sizeof(float) ? 2 * rate : rate) * grad;
-  }
-};
 
 TEST_CASE("a cross-check passes a sound back end and names what a faulty one gets wrong") {
   Tensor<half> const big(random_values<half>(9001, 1));

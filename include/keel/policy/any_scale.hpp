@@ -11,9 +11,7 @@ namespace keel {
 namespace detail {
 
 template <class P>
-concept Stepped = ScalePolicy<P> && requires(P const policy) {
-  { policy.rule() } -> std::same_as<SteppedScale>;
-};
+concept Stepped = ScalePolicy<P> && std::same_as<typename P::State, SteppedScale::State>;
 
 }  // namespace detail
 

@@ -80,9 +80,9 @@ struct SharedDecideTask : DecideTask<P> {
 
   [[nodiscard]] KEEL_HD std::int64_t batch_at_fault(Cause cause) const {
     StepRecord const& total = merged->total;
-    if (suspects_weights(cause) && total.probe.batch) return total.probe.batch.position();
     if (cause == Cause::non_finite_loss || cause == Cause::loss_spike)
       return total.loss.highest.batch();
+    if (suspects_weights(cause) && total.probe.batch) return total.probe.batch.position();
     if (overflowed(cause) && total.pieces.first_rejected)
       return total.pieces.first_rejected.position();
     // Finite pieces can still overflow their sum.

@@ -18,10 +18,6 @@ struct TorchScale {
 
   using State = detail::SteppedScale::State;
 
-  [[nodiscard]] KEEL_HD detail::SteppedScale rule() const {
-    return {.growth = growth, .backoff = backoff, .window = window, .single = true};
-  }
-
   [[nodiscard]] static char const* name() { return "TorchScale"; }
   [[nodiscard]] std::string describe() const {
     return detail::lines(
@@ -33,6 +29,13 @@ struct TorchScale {
   [[nodiscard]] KEEL_HD double scale(State const& state) const { return rule().scale(state); }
   KEEL_HD void observe(State& state, StepFacts const& /*facts*/, Cause cause) const {
     rule().observe(state, cause);
+  }
+
+ private:
+  friend class AnyScale;
+
+  [[nodiscard]] KEEL_HD detail::SteppedScale rule() const {
+    return {.growth = growth, .backoff = backoff, .window = window, .single = true};
   }
 };
 
@@ -48,16 +51,6 @@ struct DeepSpeedScale {
   bool late_growth = true;  ///< The first rise takes one more step, as from version 0.17.1 on.
 
   using State = detail::SteppedScale::State;
-
-  [[nodiscard]] KEEL_HD detail::SteppedScale rule() const {
-    return {.floor = floor,
-            .backoff = 0.5,
-            .window = window,
-            .delay = late_growth ? 1 : 0,
-            .hysteresis = hysteresis,
-            .clean_clears = consecutive_hysteresis,
-            .ends_at_floor = raise_at_floor};
-  }
 
   [[nodiscard]] static char const* name() { return "DeepSpeedScale"; }
   [[nodiscard]] std::string describe() const {
@@ -76,6 +69,19 @@ struct DeepSpeedScale {
     rule().observe(state, cause);
   }
   [[nodiscard]] KEEL_HD static bool exhausted(State const& state) { return state.exhausted != 0; }
+
+ private:
+  friend class AnyScale;
+
+  [[nodiscard]] KEEL_HD detail::SteppedScale rule() const {
+    return {.floor = floor,
+            .backoff = 0.5,
+            .window = window,
+            .delay = late_growth ? 1 : 0,
+            .hysteresis = hysteresis,
+            .clean_clears = consecutive_hysteresis,
+            .ends_at_floor = raise_at_floor};
+  }
 };
 
 /// fairseq's `DynamicLossScaler`.
@@ -88,17 +94,6 @@ struct FairseqScale {
   double minimum = 1e-4;             ///< `min_loss_scale`: reaching it ends the run.
 
   using State = detail::SteppedScale::State;
-
-  [[nodiscard]] KEEL_HD detail::SteppedScale rule() const {
-    return {.floor = floor,
-            .growth = factor,
-            .divisor = factor,
-            .window = window,
-            .tolerance = tolerance,
-            .rise_clears = false,
-            .fall_clears = true,
-            .ends_at = minimum};
-  }
 
   [[nodiscard]] static char const* name() { return "FairseqScale"; }
   [[nodiscard]] std::string describe() const {
@@ -123,6 +118,20 @@ struct FairseqScale {
     rule().observe(state, cause);
   }
   [[nodiscard]] KEEL_HD static bool exhausted(State const& state) { return state.exhausted != 0; }
+
+ private:
+  friend class AnyScale;
+
+  [[nodiscard]] KEEL_HD detail::SteppedScale rule() const {
+    return {.floor = floor,
+            .growth = factor,
+            .divisor = factor,
+            .window = window,
+            .tolerance = tolerance,
+            .rise_clears = false,
+            .fall_clears = true,
+            .ends_at = minimum};
+  }
 };
 
 /// Megatron-LM's `DynamicGradScaler`.
@@ -135,15 +144,6 @@ struct MegatronScale {
   double backoff = 0.5;
 
   using State = detail::SteppedScale::State;
-
-  [[nodiscard]] KEEL_HD detail::SteppedScale rule() const {
-    return {.floor = static_cast<float>(floor),
-            .growth = static_cast<float>(growth),
-            .backoff = static_cast<float>(backoff),
-            .window = window,
-            .hysteresis = hysteresis,
-            .single = true};
-  }
 
   [[nodiscard]] static char const* name() { return "MegatronScale"; }
   [[nodiscard]] std::string describe() const {
@@ -159,6 +159,18 @@ struct MegatronScale {
   [[nodiscard]] KEEL_HD double scale(State const& state) const { return rule().scale(state); }
   KEEL_HD void observe(State& state, StepFacts const& /*facts*/, Cause cause) const {
     rule().observe(state, cause);
+  }
+
+ private:
+  friend class AnyScale;
+
+  [[nodiscard]] KEEL_HD detail::SteppedScale rule() const {
+    return {.floor = static_cast<float>(floor),
+            .growth = static_cast<float>(growth),
+            .backoff = static_cast<float>(backoff),
+            .window = window,
+            .hysteresis = hysteresis,
+            .single = true};
   }
 };
 

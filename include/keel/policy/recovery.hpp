@@ -55,7 +55,7 @@ struct Rollback {
   std::int64_t keep = 2;
   std::int64_t budget = 3;  ///< The most rollbacks in the run; 0 turns them off.
   double lr_factor = 0.5;
-  std::int64_t skips = 20;  ///< So many skips in a row that no scale can mend are a dead end.
+  std::int64_t skips = 20;  ///< So many in a row are a dead end, unless the scale is to blame.
 
   [[nodiscard]] std::string describe() const {
     return detail::lines("Rollback", {{"every", every},

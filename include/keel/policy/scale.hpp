@@ -91,15 +91,6 @@ struct DynamicScale {
 
   using State = detail::SteppedScale::State;
 
-  [[nodiscard]] KEEL_HD detail::SteppedScale rule() const {
-    return {.floor = floor,
-            .cap = cap,
-            .growth = growth,
-            .backoff = backoff,
-            .window = window,
-            .hysteresis = hysteresis};
-  }
-
   [[nodiscard]] static char const* name() { return "DynamicScale"; }
   [[nodiscard]] std::string describe() const {
     return detail::lines(name(), {{"initial", initial},
@@ -115,6 +106,18 @@ struct DynamicScale {
   [[nodiscard]] KEEL_HD double scale(State const& state) const { return rule().scale(state); }
   KEEL_HD void observe(State& state, StepFacts const& /*facts*/, Cause cause) const {
     rule().observe(state, cause);
+  }
+
+ private:
+  friend class AnyScale;
+
+  [[nodiscard]] KEEL_HD detail::SteppedScale rule() const {
+    return {.floor = floor,
+            .cap = cap,
+            .growth = growth,
+            .backoff = backoff,
+            .window = window,
+            .hysteresis = hysteresis};
   }
 };
 

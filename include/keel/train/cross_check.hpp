@@ -61,14 +61,26 @@ class Reference {
     step_.publish(active);
   }
 
-  /// Takes the step here, then has `run` take it on `live`, and compares their bits.
-  template <Backend B, std::invocable Run>
-  std::vector<Difference> check(Step<B, T, P> const& live, Number loss, Run run) {
+  /// Takes an optimizer's step.
+  template <Backend B>
+  void take(Device<B> const& device, Number loss) {
     step_.measure(&step_.control()->record);
-    step_.decide(on_host(live.device(), loss));
+    step_.decide(on_host(device, loss));
     step_.template update<T>();
-    run();
+  }
 
+  /// Takes an engine's, whose statistics came with its sums.
+  template <Backend B>
+  void take(Device<B> const& device, SharedFacts const& facts) {
+    MergedRecord const merged = fetch(device, facts.merged);
+    std::vector<float> const usage = fetch(device, facts.usage, std::ssize(step_.tensors().all()));
+    step_.decide(SharedFacts{&merged, usage.data(), facts.position});
+    step_.template update<float>();
+  }
+
+  /// Compares bits with `live`, once that has taken the step too.
+  template <Backend B>
+  [[nodiscard]] std::vector<Difference> differences(Step<B, T, P> const& live) const {
     std::vector<Difference> found;
     Outcome const ours = live.progress().outcome;
     Outcome const plain = step_.progress().outcome;
@@ -90,6 +102,7 @@ class Reference {
         Difference difference{live.tensors().all()[a.tensor].name, std::move(field), -1, 0};
         if (own.data != nullptr)
           compare_elements(live.device(), own, expected, a.count, difference);
+        difference.index += a.offset;
         if (difference.count > 0) found.push_back(std::move(difference));
       };
       compare_array("weights", a.weights, b.weights);

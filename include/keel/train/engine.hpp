@@ -5,11 +5,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include <keel/comm/single_rank.hpp>
+#include <keel/train/cross_check.hpp>
 #include <keel/train/engine_memory.hpp>
 #include <keel/train/engine_state.hpp>
 
@@ -117,6 +119,29 @@ class Engine {
     StepReport last = report();
     core_->hear(last);
     return last;
+  }
+
+  /// Collective. Takes a step, and repeats its verdict and this rank's update on a host copy, as
+  /// `Optimizer::cross_check` does. Both start from the same sums and the same statistics.
+  [[nodiscard]] std::vector<Difference> cross_check() {
+    std::optional<detail::Reference<detail::Native<T>, Resolved>> reference;
+    std::vector<Difference> found;
+    updater().with_step([&](auto& live) {
+      updater().watcher = {[&](detail::SharedFacts const& facts) {
+                             reference.emplace(live).take(live.device(), facts);
+                           },
+                           [&] {
+                             if (reference) found = reference->differences(live);
+                           }};
+    });
+    try {
+      step();
+    } catch (...) {
+      updater().watcher = {};
+      throw;
+    }
+    updater().watcher = {};
+    return found;
   }
 
   /// Waits for the last step. One rank may call it alone, so it never throws ahead of the others:

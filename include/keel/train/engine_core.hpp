@@ -199,7 +199,10 @@ class EngineCore {
   }
 
   [[nodiscard]] std::string describe_plan() const {
-    return describe(Sharding{parts_->shards.plan}) + batch_size_.describe();
+    // The seed is state, which a checkpoint brings with it.
+    AnyBatchSize unseeded = batch_size_;
+    unseeded.data.seed = 0;
+    return describe(Sharding{parts_->shards.plan}) + unseeded.describe();
   }
 
   void require_idle(char const* call) const {

@@ -68,8 +68,10 @@ class Optimizer {
     loss.check(step_.device(), "the loss");
     std::vector<Difference> found;
     recovering([&] {
-      found = detail::Reference<detail::Native<T>, Resolved>(step_).check(step_, loss,
-                                                                          [&] { enqueue(loss); });
+      detail::Reference<detail::Native<T>, Resolved> reference(step_);
+      reference.take(step_.device(), loss);
+      enqueue(loss);
+      found = reference.differences(step_);
     });
     return found;
   }

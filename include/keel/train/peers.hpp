@@ -52,7 +52,7 @@ class Peers {
     step.measure(&ledger_.own()->grads);
     if (loss.given) ledger_.add_loss(&ledger_.own()->loss, loss, 1, 0, link_.rank());
     link_.main().copy(&ledger_.own()->last_update, &step.control()->progress.tally, sizeof(Tally));
-    step.decide(ledger_.exchange(), nullptr);
+    step.decide(SharedFacts{ledger_.exchange(), nullptr, 0});
   }
 
  private:

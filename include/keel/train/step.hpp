@@ -30,6 +30,13 @@ struct StateArray {
 
 namespace detail {
 
+/// What an engine's step is decided on. See `SharedDecideTask`.
+struct SharedFacts {
+  MergedRecord const* merged;
+  float const* usage;
+  std::int64_t position;
+};
+
 /// Statistics, verdict and update over a table of segments, and the state that they need.
 template <Backend B, Element T, PolicySet P>
 class Step {
@@ -68,9 +75,9 @@ class Step {
 
   void decide(Number loss) const { device_.decide(decide_task(loss), std::ssize(tensors_.all())); }
 
-  /// Decides on the record of all ranks. See `SharedDecideTask`.
-  void decide(MergedRecord const* merged, float const* usage, std::int64_t position = 0) const {
-    device_.decide(SharedDecideTask<P>{decide_task({}), merged, usage, position},
+  /// Decides on the record of all ranks.
+  void decide(SharedFacts const& facts) const {
+    device_.decide(SharedDecideTask<P>{decide_task({}), facts.merged, facts.usage, facts.position},
                    std::ssize(tensors_.all()));
   }
 
@@ -105,7 +112,8 @@ class Step {
       report.probe = progress.probe.name.text;
       report.probe_index = progress.probe.index;
     }
-    if (rank >= 0 && rank != report.rank) return report;
+    // After a failed forward pass, the first bad gradient is only a symptom.
+    if (report.cause == Cause::non_finite_loss || (rank >= 0 && rank != report.rank)) return report;
     if (progress.fault) {
       locate(progress.fault, report);
     } else if (blames_peak(report.cause) && progress.peak_tensor >= 0) {

@@ -3,6 +3,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -21,6 +22,12 @@ namespace keel::detail {
 template <Backend B, Element T, PolicySet P>
 class Updater {
  public:
+  /// Called around the verdict and the update, if set. The facts lie where the `Step` does.
+  struct Watcher {
+    std::function<void(SharedFacts const&)> before;
+    std::function<void()> after;
+  } watcher;
+
   /// The pinned bytes through which the host hears of a step.
   static std::size_t mail_bytes(std::size_t tensors) {
     return sizeof(Mail) + tensors * sizeof(float);
@@ -69,12 +76,19 @@ class Updater {
   /// before's.
   std::optional<Progress<P>> step(std::int64_t position, bool wait) {
     store_.forget();
-    if (offloaded_) return step_on_host(*offloaded_, position);
+    if (offloaded_) {
+      Progress<P> const verdict = step_on_host(*offloaded_, position);
+      if (watcher.after) watcher.after();
+      return verdict;
+    }
 
     Step<B, T, P> const& step = *resident_;
     link_.main().copy(&ledger_.own()->last_update, &step.control()->progress.tally, sizeof(Tally));
-    step.decide(ledger_.exchange(), shards_.arrays.usage, position);
+    SharedFacts const facts{ledger_.exchange(), shards_.arrays.usage, position};
+    if (watcher.before) watcher.before(facts);
+    step.decide(facts);
     step.template update<float>();
+    if (watcher.after) watcher.after();
     store_.publish_all();
     if constexpr (!Streams<B>::asynchronous) return step.progress();
 
@@ -134,7 +148,9 @@ class Updater {
     link_.stamp(Mark::even_verdict);
     link_.wait(Mark::even_verdict);
 
-    step.decide(&mail()->merged, usage, position);
+    SharedFacts const facts{&mail()->merged, usage, position};
+    if (watcher.before) watcher.before(facts);
+    step.decide(facts);
     send_scale();
     if (step.control()->decision.scan) step.control()->progress.tally = scan_device_weights();
     if (!step.control()->decision.apply) return step.progress();
