@@ -40,7 +40,10 @@ function(keel_suite name)
 endfunction()
 
 # These serve both back ends: see support/backend.hpp.
-set(ops_cases ops/cast_test.cpp ops/accumulate_test.cpp ops/grad_stats_test.cpp ops/update_test.cpp)
+set(ops_cases ops/cast_test.cpp ops/accumulate_test.cpp ops/grad_stats_test.cpp ops/update_test.cpp
+  ops/state_test.cpp)
+set(layer_cases
+  ops/softmax_test.cpp ops/norm_test.cpp ops/cross_entropy_test.cpp ops/layer_bits_test.cpp)
 set(train_cases
   train/reference_test.cpp train/skip_test.cpp train/scale_test.cpp train/tensors_test.cpp
   train/rate_test.cpp train/memory_test.cpp train/own_policy_test.cpp train/large_test.cpp
@@ -61,7 +64,7 @@ set(engine_cases
   engine/same_bits_test.cpp engine/accumulation_test.cpp engine/verdict_test.cpp
   engine/borrowed_test.cpp engine/pass_test.cpp engine/start_test.cpp engine/peers_test.cpp
   engine/blame_test.cpp engine/recovery_test.cpp engine/cross_check_test.cpp
-  io/deepspeed_dispatch_test.cpp)
+  engine/state_test.cpp io/deepspeed_dispatch_test.cpp)
 
 include(io/checkpoint.cmake)
 
@@ -88,11 +91,11 @@ target_compile_options(fast_math_tests PRIVATE -ffast-math)
 target_link_options(fast_math_tests PRIVATE -ffast-math)
 
 if(TARGET keel::cuda)
-  keel_unity(cuda_kernel_files kernel.cu ${ops_cases})
-  keel_suite(cuda_kernel ${cuda_kernel_files})
-
-  keel_unity(cuda_train_files train.cu ${train_cases} cuda/graph_test.cu cuda/pointer_test.cu)
-  keel_suite(cuda_train ${cuda_train_files})
+  # One file, because nvcc parses the headers three times for each.
+  keel_unity(cuda_files device.cu ${ops_cases} ${train_cases} ${layer_cases}
+    cuda/graph_test.cu cuda/pointer_test.cu cuda/layer_traffic_test.cu)
+  keel_suite(cuda ${cuda_files})
+  target_link_libraries(cuda_tests PRIVATE ${CMAKE_DL_LIBS})  # For NVTX.
 
   keel_unity(cuda_fast_math_files fast_math.cu train/fast_math_test.cpp cuda/same_bits_test.cu)
   keel_suite(cuda_fast_math ${cuda_fast_math_files})
@@ -101,6 +104,8 @@ if(TARGET keel::cuda)
 
   keel_program(step_traffic cuda/step_traffic.cu)
   keel_unoptimised(step_traffic)
+  add_test(NAME "kernels: registers, spills and loads in flight"
+    COMMAND python3 "${CMAKE_CURRENT_SOURCE_DIR}/cuda/check_kernels.py" "${CMAKE_CUDA_COMPILER}")
 endif()
 
 if(TARGET keel::nccl)
@@ -113,15 +118,8 @@ if(TARGET keel::nccl)
   keel_unoptimised(engine_rank)
 endif()
 
-set(layer_cases
-  ops/softmax_test.cpp ops/norm_test.cpp ops/cross_entropy_test.cpp ops/layer_bits_test.cpp)
 keel_unity(layer_files layer.cpp ${layer_cases})
 keel_suite(layer ${layer_files})
-if(TARGET keel::cuda)
-  keel_unity(cuda_layer_files layer.cu ${layer_cases} cuda/layer_traffic_test.cu)
-  keel_suite(cuda_layer ${cuda_layer_files})
-  target_link_libraries(cuda_layer_tests PRIVATE ${CMAKE_DL_LIBS})  # For NVTX.
-endif()
 
 keel_suite(safetensors io/safetensors_test.cpp)
 target_link_libraries(safetensors_tests PRIVATE keel::safetensors)

@@ -1,5 +1,5 @@
 # With MISUSE defined, each file must fail to compile with every one of its messages, which say what to
-# change. Without it the same files are built as usual, which shows that only the misuse is at fault.
+# change. Without it policies.cpp is built as usual, which shows that only the misuse is at fault.
 
 function(keel_must_not_compile source)
   if(source MATCHES "\\.cu$")
@@ -21,11 +21,10 @@ keel_must_not_compile(policies.cpp
   "two update rules" "two scale policies" "two overflow detectors" "two clip policies"
   "two schedules" "two sharding strategies" "this type is no policy" "CheckKind<double>"
   "CheckKind<ScaleWithoutObserve>" "not one that the optimizer's type names"
-  "not one that the type names" "optimizer's own update rule" "Use keel::Engine")
+  "not one that the type names" "optimizer's own update rule" "Use keel::Engine"
+  "needs bf16 weights")
 
 if(TARGET keel::cuda)
-  target_sources(compile_fail_baseline PRIVATE host_only.cu)
-  target_link_libraries(compile_fail_baseline PRIVATE keel::cuda)
   set(error "error.*__host__ function.*")
   keel_must_not_compile(host_only.cu "${error}this_rule_needs_KEEL_HD"
     "${error}this_policy_needs_KEEL_HD" "${error}this_detector_needs_KEEL_HD")

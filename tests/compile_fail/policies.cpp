@@ -22,5 +22,6 @@ void build(keel::Parameters<keel::half> const& params) {
   Optimizer<Cpu, half, AdamW> const recovery_not_in_type{Cpu{}, params, Retry{}};
   Optimizer const group_of_other_rule{Cpu{}, params, AdamW{}, Group{"head", Sgd{}}};
   Optimizer const sharded_optimizer{Cpu{}, params, Zero1{}};
+  Optimizer const remainder_of_fp16{Cpu{}, params, RemainderState{}};
 #endif
 }

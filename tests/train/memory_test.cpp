@@ -65,6 +65,10 @@ TEST_CASE("state holds only the arrays that rule and type need") {
   check_bytes(keel::state_bytes(with_master, keel::Sgd{.momentum = 0.9}), 8);
   check_bytes(keel::state_bytes(with_master, keel::Sgd{}), 4);
   check_bytes(keel::state_bytes(without, keel::Sgd{}), 0);
+
+  Single<bfloat16> const brain(std::vector<bfloat16>(count, 0));
+  check_bytes(keel::state_bytes(brain.params, keel::RemainderState{}), 10);
+  check_bytes(keel::state_bytes(brain.params, keel::StochasticState{}), 4);
 }
 
 TEST_CASE("the visited state is all that a run needs to go back") {

@@ -109,10 +109,12 @@ class Arena {
   void* take_bytes(std::int64_t bytes) {
     std::byte* const data = base_ != nullptr && bytes > 0 ? base_ + used_ : nullptr;
     used_ += static_cast<std::size_t>(ceil_div(bytes, cache_line) * cache_line);
-    // Arrays that are walked together fight over cache sets if they lie a power of two apart.
-    if (bytes >= staggered_from) used_ += stagger;
+    if (bytes >= staggered_from) stagger();
     return data;
   }
+
+  /// Arrays that are walked together fight over cache sets if they lie a power of two apart.
+  void stagger() { used_ += 1280; }
 
   template <class T>
     requires std::is_trivially_copyable_v<T>
@@ -125,7 +127,6 @@ class Arena {
  private:
   static constexpr std::int64_t cache_line = 64;
   static constexpr std::int64_t staggered_from = 1 << 18;
-  static constexpr std::size_t stagger = 1280;
 
   std::byte* base_;
   std::size_t used_ = 0;

@@ -95,13 +95,17 @@ KEEL_HD KEEL_INLINE std::uint32_t load_bits(T const* from) {
 }
 
 template <Element T>
-KEEL_HD KEEL_INLINE void store_element(T* to, float value) {
-  T const element = value;
+KEEL_HD KEEL_INLINE void write_element(T* to, T element) {
 #if defined(__CUDA_ARCH__)
   *to = element;
 #else
   std::memcpy(to, &element, sizeof element);
 #endif
+}
+
+template <Element T>
+KEEL_HD KEEL_INLINE void store_element(T* to, float value) {
+  write_element(to, T(value));
 }
 
 }  // namespace detail

@@ -16,6 +16,7 @@ namespace keel::detail {
 struct Avx2 {
   static constexpr int width = 8;
   using V = Floats<width>;
+  using W = Words<width>;
 
   /// Compiles all that `task` does for this instruction set.
   template <std::invocable<Avx2> Task>
@@ -30,7 +31,24 @@ struct Avx2 {
   KEEL_AVX2 static V div(V a, V b) { return out(_mm256_div_ps(in(a), in(b))); }
   KEEL_AVX2 static V fma(V a, V b, V c) { return out(_mm256_fmadd_ps(in(a), in(b), in(c))); }
   KEEL_AVX2 static V sqrt(V a) { return out(_mm256_sqrt_ps(in(a))); }
-  KEEL_AVX2 static V to_exponent(V a) { return out(_mm256_slli_epi32(bits(a), 23)); }
+
+  KEEL_AVX2 static W to_words(V a) { return out_words(bits(a)); }
+  KEEL_AVX2 static V to_floats(W a) { return out(in(a)); }
+  KEEL_AVX2 static W splat_word(std::uint32_t x) { return out_words(words(x)); }
+  KEEL_AVX2 static W offsets() { return out_words(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)); }
+  KEEL_AVX2 static W wrap_add(W a, W b) { return out_words(_mm256_add_epi32(in(a), in(b))); }
+  KEEL_AVX2 static W wrap_mul(W a, W b) { return out_words(_mm256_mullo_epi32(in(a), in(b))); }
+  KEEL_AVX2 static W bit_and(W a, W b) { return out_words(_mm256_and_si256(in(a), in(b))); }
+  KEEL_AVX2 static W bit_xor(W a, W b) { return out_words(_mm256_xor_si256(in(a), in(b))); }
+  KEEL_AVX2 static W shift_left(W a, std::uint8_t n) {
+    return out_words(_mm256_slli_epi32(in(a), n));
+  }
+  KEEL_AVX2 static W shift_right(W a, std::uint8_t n) {
+    return out_words(_mm256_srli_epi32(in(a), n));
+  }
+  KEEL_AVX2 static W shift_signed(W a, std::uint8_t n) {
+    return out_words(_mm256_srai_epi32(in(a), n));
+  }
 
   KEEL_AVX2 static V if_less(V a, V b, V then, V otherwise) {
     return out(_mm256_blendv_ps(in(otherwise), in(then), _mm256_cmp_ps(in(a), in(b), _CMP_LT_OQ)));
@@ -65,6 +83,7 @@ struct Avx2 {
     store_upper_halves(to, _mm256_blendv_epi8(rounded(x), quiet, nan));
   }
   KEEL_AVX2 static void store_finite(bfloat16* to, V x) { store_upper_halves(to, rounded(x)); }
+  KEEL_AVX2 static void store_upper(bfloat16* to, W x) { store_upper_halves(to, in(x)); }
 
  private:
   KEEL_AVX2 static __m256 in(V const& x) { return _mm256_loadu_ps(x.lane); }
@@ -74,6 +93,14 @@ struct Avx2 {
     return result;
   }
   KEEL_AVX2 static V out(__m256i x) { return out(_mm256_castsi256_ps(x)); }
+  KEEL_AVX2 static __m256i in(W const& x) {
+    return _mm256_loadu_si256(reinterpret_cast<__m256i const*>(x.lane));
+  }
+  KEEL_AVX2 static W out_words(__m256i x) {
+    W result;
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(result.lane), x);
+    return result;
+  }
 
   /// Stops the compiler from contracting a product, or from assuming that a value is finite.
   KEEL_AVX2 static __m256 sealed(__m256 x) {

@@ -18,6 +18,7 @@ namespace keel::detail {
 struct Avx512 {
   static constexpr int width = 16;
   using V = Floats<width>;
+  using W = Words<width>;
 
   /// Compiles all that `task` does for this instruction set.
   template <std::invocable<Avx512> Task>
@@ -32,7 +33,26 @@ struct Avx512 {
   KEEL_AVX512 static V div(V a, V b) { return out(_mm512_div_ps(in(a), in(b))); }
   KEEL_AVX512 static V fma(V a, V b, V c) { return out(_mm512_fmadd_ps(in(a), in(b), in(c))); }
   KEEL_AVX512 static V sqrt(V a) { return out(_mm512_maskz_sqrt_ps(all, in(a))); }
-  KEEL_AVX512 static V to_exponent(V a) { return out(_mm512_maskz_slli_epi32(all, bits(a), 23)); }
+
+  KEEL_AVX512 static W to_words(V a) { return out_words(bits(a)); }
+  KEEL_AVX512 static V to_floats(W a) { return out(in(a)); }
+  KEEL_AVX512 static W splat_word(std::uint32_t x) { return out_words(words(x)); }
+  KEEL_AVX512 static W offsets() {
+    return out_words(_mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0));
+  }
+  KEEL_AVX512 static W wrap_add(W a, W b) { return out_words(_mm512_add_epi32(in(a), in(b))); }
+  KEEL_AVX512 static W wrap_mul(W a, W b) { return out_words(_mm512_mullo_epi32(in(a), in(b))); }
+  KEEL_AVX512 static W bit_and(W a, W b) { return out_words(_mm512_and_si512(in(a), in(b))); }
+  KEEL_AVX512 static W bit_xor(W a, W b) { return out_words(_mm512_xor_si512(in(a), in(b))); }
+  KEEL_AVX512 static W shift_left(W a, std::uint8_t n) {
+    return out_words(_mm512_maskz_slli_epi32(all, in(a), n));
+  }
+  KEEL_AVX512 static W shift_right(W a, std::uint8_t n) {
+    return out_words(_mm512_maskz_srli_epi32(all, in(a), n));
+  }
+  KEEL_AVX512 static W shift_signed(W a, std::uint8_t n) {
+    return out_words(_mm512_maskz_srai_epi32(all, in(a), n));
+  }
 
   KEEL_AVX512 static V if_less(V a, V b, V then, V otherwise) {
     __mmask16 const less = _mm512_cmp_ps_mask(in(a), in(b), _CMP_LT_OQ);
@@ -70,12 +90,11 @@ struct Avx512 {
   }
   KEEL_AVX512 static void store(bfloat16* to, V x) {
     // Not the BF16 extension's conversion, which flushes subnormals.
-    __m512i const odd = _mm512_and_si512(upper_halves(bits(x)), words(1));
-    __m512i const rounded = _mm512_add_epi32(_mm512_add_epi32(bits(x), words(0x7fff)), odd);
     __mmask16 const nan = _mm512_cmpgt_epi32_mask(magnitude_of(x), words(infinity_bits));
-    __m512i const result = _mm512_mask_or_epi32(rounded, nan, bits(x), words(0x00400000));
-    store16(to, _mm512_maskz_cvtepi32_epi16(all, upper_halves(result)));
+    store_upper_halves(to, _mm512_mask_or_epi32(rounded(x), nan, bits(x), words(0x00400000)));
   }
+  KEEL_AVX512 static void store_finite(bfloat16* to, V x) { store_upper_halves(to, rounded(x)); }
+  KEEL_AVX512 static void store_upper(bfloat16* to, W x) { store_upper_halves(to, in(x)); }
 
  private:
   static constexpr __mmask16 all = 0xffff;
@@ -87,6 +106,12 @@ struct Avx512 {
     return result;
   }
   KEEL_AVX512 static V out(__m512i x) { return out(_mm512_castsi512_ps(x)); }
+  KEEL_AVX512 static __m512i in(W const& x) { return _mm512_loadu_si512(x.lane); }
+  KEEL_AVX512 static W out_words(__m512i x) {
+    W result;
+    _mm512_storeu_si512(result.lane, x);
+    return result;
+  }
 
   /// Stops the compiler from contracting a product, or from assuming that a value is finite.
   KEEL_AVX512 static __m512 sealed(__m512 x) {
@@ -101,6 +126,13 @@ struct Avx512 {
   KEEL_AVX512 static __m512i upper_halves(__m512i x) { return _mm512_maskz_srli_epi32(all, x, 16); }
   KEEL_AVX512 static __m512i magnitude_of(V const& x) {
     return _mm512_and_si512(bits(x), words(magnitude_mask));
+  }
+  KEEL_AVX512 static __m512i rounded(V const& x) {
+    __m512i const odd = _mm512_and_si512(upper_halves(bits(x)), words(1));
+    return _mm512_add_epi32(_mm512_add_epi32(bits(x), words(0x7fff)), odd);
+  }
+  KEEL_AVX512 static void store_upper_halves(void* to, __m512i x) {
+    store16(to, _mm512_maskz_cvtepi32_epi16(all, upper_halves(x)));
   }
   KEEL_AVX512 static __m256i load16(void const* from) {
     return _mm256_loadu_si256(static_cast<__m256i const*>(from));

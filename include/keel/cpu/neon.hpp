@@ -15,6 +15,7 @@ namespace keel::detail {
 struct Neon {
   static constexpr int width = 4;
   using V = Floats<width>;
+  using W = Words<width>;
 
   template <std::invocable<Neon> Task>
   __attribute__((flatten)) static void run(Task const& task) {
@@ -28,7 +29,20 @@ struct Neon {
   static V div(V a, V b) { return out(vdivq_f32(in(a), in(b))); }
   static V fma(V a, V b, V c) { return out(vfmaq_f32(in(c), in(a), in(b))); }
   static V sqrt(V a) { return out(vsqrtq_f32(in(a))); }
-  static V to_exponent(V a) { return out(vshlq_n_u32(bits(a), 23)); }
+
+  static W to_words(V a) { return out_words(bits(a)); }
+  static V to_floats(W a) { return out(in(a)); }
+  static W splat_word(std::uint32_t x) { return out_words(vdupq_n_u32(x)); }
+  static W offsets() { return {{0, 1, 2, 3}}; }
+  static W wrap_add(W a, W b) { return out_words(vaddq_u32(in(a), in(b))); }
+  static W wrap_mul(W a, W b) { return out_words(vmulq_u32(in(a), in(b))); }
+  static W bit_and(W a, W b) { return out_words(vandq_u32(in(a), in(b))); }
+  static W bit_xor(W a, W b) { return out_words(veorq_u32(in(a), in(b))); }
+  static W shift_left(W a, std::uint8_t n) { return out_words(in(a) << n); }
+  static W shift_right(W a, std::uint8_t n) { return out_words(in(a) >> n); }
+  static W shift_signed(W a, std::uint8_t n) {
+    return out_words(vreinterpretq_u32_s32(vreinterpretq_s32_u32(in(a)) >> n));
+  }
 
   static V if_less(V a, V b, V then, V otherwise) {
     return out(vbslq_f32(vcltq_f32(in(a), in(b)), in(then), in(otherwise)));
@@ -56,6 +70,7 @@ struct Neon {
     uint32x4_t const quiet = vorrq_u32(bits(x), vdupq_n_u32(0x00400000));
     store16(to, vshrn_n_u32(vbslq_u32(nan, quiet, rounded), 16));
   }
+  static void store_upper(bfloat16* to, W x) { store16(to, vshrn_n_u32(in(x), 16)); }
 
  private:
   static float32x4_t in(V const& x) { return vld1q_f32(x.lane); }
@@ -65,6 +80,12 @@ struct Neon {
     return result;
   }
   static V out(uint32x4_t x) { return out(vreinterpretq_f32_u32(x)); }
+  static uint32x4_t in(W const& x) { return vld1q_u32(x.lane); }
+  static W out_words(uint32x4_t x) {
+    W result;
+    vst1q_u32(result.lane, x);
+    return result;
+  }
 
   /// Stops the compiler from contracting a product, or from assuming that a value is finite.
   static float32x4_t sealed(float32x4_t x) {

@@ -51,7 +51,7 @@ __device__ KEEL_INLINE void merge_tallies(Tally tally, Tally* total) {
 
 /// A warp takes a chunk at a time, so thousands of small tensors cost no more than one large one.
 template <RowOp Op>
-__global__ void __launch_bounds__(elementwise_shape.threads)
+__global__ void __launch_bounds__(elementwise_shape.threads, elementwise_shape.resident)
     elementwise_kernel(Table<typename Op::row_type> table, Op op, Tally* total) {
   require_device_policies(op);
   Tally tally{};

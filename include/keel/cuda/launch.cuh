@@ -16,13 +16,14 @@ inline constexpr unsigned whole_warp = 0xffffffffU;
 struct LaunchShape {
   int threads;
   int blocks_per_sm;  ///< The grid stops growing here, and blocks loop over the work that is left.
+  int resident = 1;   ///< Blocks that must fit an SM. Left to itself, ptxas spills to fit more.
 
   [[nodiscard]] KEEL_HD constexpr int warps() const { return threads / warp_threads; }
 };
 
 // Chosen by counting bytes in flight, not by timing.
 inline constexpr LaunchShape stats_shape{.threads = 128, .blocks_per_sm = 64};
-inline constexpr LaunchShape elementwise_shape{.threads = 128, .blocks_per_sm = 256};
+inline constexpr LaunchShape elementwise_shape{.threads = 128, .blocks_per_sm = 256, .resident = 5};
 inline constexpr int decide_threads = 256;
 
 /// Launches a kernel and reports the launch's own error, not one that the user's code left behind.

@@ -129,6 +129,10 @@ struct QuadPlace : QuadBounds {
   KEEL_HD KEEL_INLINE void store(T* row, Value value) const {
     store_quad(row, *this, value);
   }
+
+  /// Other warps keep the memory busy.
+  template <Element T>
+  KEEL_HD KEEL_INLINE static void expect(T const* /*row*/) {}
 };
 
 /// The quads that one thread has registers for.

@@ -70,39 +70,71 @@ struct WarpTile : Portable<8> {
     return word;
   }
 
+  __device__ KEEL_INLINE static W offsets() {
+    return generate_words([](int i) { return static_cast<std::uint32_t>(place(i)); });
+  }
+
+  /// A lane's 16 bytes of a 16-bit array, which nothing waits for until they are widened.
+  struct Packed {
+    uint4 pack;
+    bool aligned;
+  };
+
+  template <Element T>
+  __device__ KEEL_INLINE static Packed load_packed(T const* tile) {
+    if (is_pack_aligned(tile)) return {load_pack(tile + pack_place()), true};
+    return {pack_of([&](int i) { return read_word<std::uint16_t>(tile + place(i)); }), false};
+  }
+
+  template <Element T>
+  __device__ KEEL_INLINE static V widen(Packed packed) {
+    return widen_pack<T>(packed.aligned ? swap_halves(packed.pack) : packed.pack);
+  }
+
   template <Element T>
   __device__ KEEL_INLINE static V load(T const* tile) {
-    if (!is_pack_aligned(tile)) {
-      return generate([&](int i) { return __uint_as_float(load_bits(tile + place(i))); });
-    }
     if constexpr (std::same_as<T, float>) {
+      if (!is_pack_aligned(tile)) return generate([&](int i) { return tile[place(i)]; });
       auto const low = widen_pack<T>(load_pack(tile + place(0)));
       auto const high = widen_pack<T>(load_pack(tile + place(4)));
       return generate([&](int i) { return i < 4 ? low.lane[i % 4] : high.lane[i % 4]; });
     } else {
-      return widen_pack<T>(swap_halves(load_pack(tile + pack_place())));
+      return widen<T>(load_packed(tile));
     }
   }
 
   template <Element T>
   __device__ KEEL_INLINE static void store(T* tile, V x) {
-    float const* const f = x.lane;
-    if (!is_pack_aligned(tile)) {
-      KEEL_DETAIL_UNROLL
-      for (int i = 0; i < width; ++i) store_element(tile + place(i), f[i]);
-    } else if constexpr (std::same_as<T, float>) {
-      auto const word = [&](int i) { return __float_as_uint(f[i]); };
-      store_pack(tile + place(0), {word(0), word(1), word(2), word(3)});
-      store_pack(tile + place(4), {word(4), word(5), word(6), word(7)});
-    } else {
-      auto const pair = [&](int i) {
-        return T(f[i]).bits | (std::uint32_t{T(f[i + 1]).bits} << 16);
-      };
-      store_pack(tile + pack_place(), swap_halves({pair(0), pair(2), pair(4), pair(6)}));
-    }
+    store_each(tile, [&](int i) { return T(x.lane[i]); });
+  }
+
+  __device__ KEEL_INLINE static void store_upper(bfloat16* tile, W x) {
+    store_each(tile, [&](int i) {
+      return bfloat16::from_bits(static_cast<std::uint16_t>(x.lane[i] >> 16));
+    });
   }
 
  private:
+  template <std::invocable<int> Bits>
+  __device__ KEEL_INLINE static uint4 pack_of(Bits bits) {
+    auto const pair = [&](int i) { return bits(i) | (std::uint32_t{bits(i + 1)} << 16); };
+    return {pair(0), pair(2), pair(4), pair(6)};
+  }
+
+  template <Element T, std::invocable<int> Elements>
+  __device__ KEEL_INLINE static void store_each(T* tile, Elements element) {
+    if (!is_pack_aligned(tile)) {
+      KEEL_DETAIL_UNROLL
+      for (int i = 0; i < width; ++i) tile[place(i)] = element(i);
+    } else if constexpr (std::same_as<T, float>) {
+      auto const word = [&](int i) { return __float_as_uint(element(i)); };
+      store_pack(tile + place(0), {word(0), word(1), word(2), word(3)});
+      store_pack(tile + place(4), {word(4), word(5), word(6), word(7)});
+    } else {
+      store_pack(tile + pack_place(), swap_halves(pack_of([&](int i) { return element(i).bits; })));
+    }
+  }
+
   __device__ KEEL_INLINE static int place(int i) {
     return i / 4 * (elements / 2) + 4 * lane_id() + i % 4;
   }
@@ -117,6 +149,19 @@ struct WarpTile : Portable<8> {
     std::uint32_t const first = __shfl_xor_sync(whole_warp, even ? pack.z : pack.x, 1);
     std::uint32_t const second = __shfl_xor_sync(whole_warp, even ? pack.w : pack.y, 1);
     return even ? uint4{pack.x, pack.y, first, second} : uint4{first, second, pack.z, pack.w};
+  }
+};
+
+template <Element T>
+  requires(sizeof(T) == 2)
+struct Loading<WarpTile, T> {
+  WarpTile::Packed packed;
+
+  __device__ KEEL_INLINE static Loading start(T const* from) {
+    return {WarpTile::load_packed(from)};
+  }
+  __device__ KEEL_INLINE Lanes<WarpTile> operator()() const {
+    return Lanes<WarpTile>(WarpTile::widen<T>(packed));
   }
 };
 

@@ -75,11 +75,14 @@ class CheckpointWriter {
   [[nodiscard]] std::vector<Array> own_arrays() const {
     std::vector<Array> arrays;
     std::vector<Array> narrow;  // They go last, so that all are aligned.
+    auto const add = [&](Array const& array) {
+      (array.type == DType::f32 ? arrays : narrow).push_back(array);
+    };
     for (Share const& share : state_.owned()) {
       DType const type = share.master.data != nullptr ? DType::f32 : share.weights.type;
-      (type == DType::f32 ? arrays : narrow).push_back({share, ArrayKey::weights, type});
+      add({share, ArrayKey::weights, type});
       for (int slot = 0; slot < state_.slots_of(share.tensor); ++slot)
-        arrays.push_back({share, slot, DType::f32});
+        add({share, slot, share.slots[static_cast<std::size_t>(slot)].type});
     }
     arrays.insert(arrays.end(), narrow.begin(), narrow.end());
     return arrays;

@@ -124,7 +124,10 @@ class WeightsWriter {
         Label label;
         attempt([&] {
           values.resize(static_cast<std::size_t>(part.count));
-          state_.read_weights(part, values);
+          // Rounding a master again could break a tie the other way than the model's weight did.
+          options_.dtype == part.master.type&& part.master.type == part.weights.type
+              ? state_.read(part, part.weights, values)
+              : state_.read_weights(part, values);
           check_range(part, values);
           auto const bytes = encode(options_.dtype, values);
           label = {positions_.at(names_[part.tensor]) + part.offset * size_of(options_.dtype),

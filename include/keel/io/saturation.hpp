@@ -14,8 +14,8 @@
 
 namespace keel {
 
-/// Loaded values that a tensor's 16-bit weights cannot hold. The weights saturate, and masters keep
-/// the values.
+/// Loaded values that a tensor's 16-bit weights cannot hold. The weights saturate, and fp32 masters
+/// keep the values.
 struct OutOfRange {
   std::string name;
   DType type = DType::f16;

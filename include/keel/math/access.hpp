@@ -10,7 +10,22 @@ namespace keel::detail {
 
 /// `Arithmetic` that can also widen elements from memory and narrow them back.
 template <class A>
-concept InstructionSet = Arithmetic<A> && requires(half* data) { A::store(data, A::load(data)); };
+concept InstructionSet = Arithmetic<A> && requires(half* data, bfloat16* halves) {
+  A::store(data, A::load(data));
+  A::offsets();                          // Of each lane's element from the register's first.
+  A::store_upper(halves, A::offsets());  // The upper 16 bits of each word.
+};
+
+/// A load that has been started, and that a call completes. A GPU thread waits for a 16-bit load as
+/// it widens it, so a body starts all of its loads first.
+template <InstructionSet A, Element T>
+struct Loading {
+  Floats<A::width> floats;
+
+  KEEL_DETAIL_ANY_SPACE
+  KEEL_HD KEEL_INLINE static Loading start(T const* from) { return {A::load(from)}; }
+  KEEL_HD KEEL_INLINE Lanes<A> operator()() const { return Lanes<A>(floats); }
+};
 
 /// The elements that a kernel body works on now: a register's worth, starting at `index`.
 template <InstructionSet A>
@@ -23,6 +38,12 @@ struct Access {
   template <Element T>
   [[nodiscard]] KEEL_HD KEEL_INLINE Value load(T const* array) const {
     return Value(A::load(array + index));
+  }
+
+  KEEL_DETAIL_ANY_SPACE
+  template <Element T>
+  [[nodiscard]] KEEL_HD KEEL_INLINE Loading<A, T> start_load(T const* array) const {
+    return Loading<A, T>::start(array + index);
   }
 
   KEEL_DETAIL_ANY_SPACE
@@ -49,7 +70,8 @@ concept ElementAccess = std::same_as<Io, Access<typename Io::Value::arithmetic>>
 /// The work on one row's elements.
 ///
 /// `compute` reads a register's worth, and `commit` stores what it gave, if `accepts` allows. `one`
-/// handles a single element whatever it holds, and serves for the other registers and for tails.
+/// handles a single element whatever it holds, and serves for the other registers and for short
+/// rows. Registers may overlap, so an element may be committed, and noted, twice.
 template <class B>
 concept Body = requires(B const body, Access<Scalar> io, Tally& tally) {
   { body.accepts(body.compute(io)) } -> std::same_as<bool>;

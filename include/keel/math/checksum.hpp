@@ -3,12 +3,13 @@
 #include <cstdint>
 
 #include <keel/core/random.hpp>
-#include <keel/math/access.hpp>
+#include <keel/math/rounding.hpp>
 
 namespace keel::detail {
 
 /// Adds a hash of each element's position and value to the tally. The sum is the same however the
-/// elements are shared out. It reads `weights`, as `weight_type`.
+/// elements are shared out. It reads `weights`, as `weight_type`, and any `master` as their
+/// remainders.
 template <Element T>
 struct Checksum {
   using row_type = Segment;
@@ -16,6 +17,7 @@ struct Checksum {
   template <Element W>
   struct Elements {
     W const* values;
+    Remainder const* remainders;
     std::int64_t origin;
 
     // Hashing is integer work, so all of it is left to `one`.
@@ -28,8 +30,10 @@ struct Checksum {
     KEEL_HD static void commit(Io /*io*/, bool /*nothing*/) {}
 
     KEEL_HD KEEL_INLINE void one(Access<Scalar> io, Tally& tally) const {
-      tally.checksum +=
-          mix(static_cast<std::uint64_t>(origin + io.index), load_bits(values + io.index));
+      auto value = io.load(values);
+      if (remainders != nullptr) value = join_remainder(value, io.load(remainders));
+      tally.checksum += mix(static_cast<std::uint64_t>(origin + io.index),
+                            Scalar::to_words(value.floats).lane[0]);
     }
   };
 
@@ -37,9 +41,10 @@ struct Checksum {
   template <BodyLoop Loop>
   KEEL_HD KEEL_INLINE void operator()(Segment const& segment, Loop const& loop) const {
     if (std::same_as<T, float> || segment.weight_type == DType::f32) {
-      loop(Elements<float>{static_cast<float const*>(segment.weights), segment.origin});
+      loop(Elements<float>{static_cast<float const*>(segment.weights), nullptr, segment.origin});
     } else {
-      loop(Elements<T>{static_cast<T const*>(segment.weights), segment.origin});
+      loop(Elements<T>{static_cast<T const*>(segment.weights),
+                       static_cast<Remainder const*>(segment.master), segment.origin});
     }
   }
 };

@@ -29,7 +29,9 @@ KEEL_HD KEEL_INLINE V exponential(V x) {
   series = math::fma(rest, series, V(0.5F));
   series = math::fma(rest, series, V(1.0F));
   series = math::fma(rest, series, V(1.0F));
-  return math::if_less(x, -87.0F, 0.0F, series * V(V::arithmetic::to_exponent(biased.floats)));
+  using A = typename V::arithmetic;
+  V power(A::to_floats(A::shift_left(A::to_words(biased.floats), 23)));
+  return math::if_less(x, -87.0F, 0.0F, series * power);
 }
 
 KEEL_HD KEEL_INLINE float exponential(float x) {

@@ -5,12 +5,12 @@
 
 #include <keel/core/element.hpp>
 #include <keel/math/scalar.hpp>
+#include <keel/math/words.hpp>
 
 namespace keel {
 namespace detail {
 
-/// The floats of one register. An array has one calling convention whatever the instruction set,
-/// which a vector type has not.
+/// The floats of one register, as an array like `Words`.
 template <int Width>
 struct Floats {
   float lane[Width];
@@ -18,18 +18,18 @@ struct Floats {
 
 /// The primitive operations of an instruction set, on `width` floats at a time.
 template <class A>
-concept Arithmetic = requires(Floats<A::width> x) {
+concept Arithmetic = WordArithmetic<A> && requires(Floats<A::width> x) {
   { A::splat(1.0F) } -> std::same_as<Floats<A::width>>;
   A::add(x, x), A::sub(x, x), A::mul(x, x), A::div(x, x), A::fma(x, x, x), A::sqrt(x);
   A::if_less(x, x, x, x);
-  A::to_exponent(x);  // Shifts the lowest bits into the exponent.
-  A::peak(x, x);      // The larger of a magnitude and |x|, by their bits: NaN is the largest.
+  A::to_floats(A::to_words(x));  // The same bits.
+  A::peak(x, x);  // The larger of a magnitude and |x|, by their bits: NaN is the largest.
   { A::any_above(x, std::uint32_t{}) } -> std::same_as<bool>;  // Whether any |x| is, by its bits.
 };
 
 /// `Arithmetic` as plain loops: the CPU's portable path, and one CUDA thread's share of a tile.
 template <int Width>
-struct Portable {
+struct Portable : PortableWords<Width> {
   static constexpr int width = Width;
   using V = Floats<Width>;
 
@@ -62,9 +62,12 @@ struct Portable {
   KEEL_HD static V sqrt(V a) {
     return generate([&](int i) { return math::sqrt(a.lane[i]); });
   }
-  KEEL_HD static V to_exponent(V a) {
-    return generate(
-        [&](int i) { return bit_cast<float>(bit_cast<std::uint32_t>(a.lane[i]) << 23); });
+  KEEL_HD static Words<Width> to_words(V a) {
+    return Portable::generate_words(
+        [&](int i) { return opaque(bit_cast<std::uint32_t>(a.lane[i])); });
+  }
+  KEEL_HD static V to_floats(Words<Width> a) {
+    return generate([&](int i) { return bit_cast<float>(a.lane[i]); });
   }
   KEEL_HD static V if_less(V a, V b, V then, V otherwise) {
     return generate([&](int i) {
@@ -123,6 +126,10 @@ struct Scalar : Portable<1> {
   KEEL_HD KEEL_INLINE static void store(T* to, V x) {
     store_element(to, x.lane[0]);
   }
+  KEEL_HD KEEL_INLINE static void store_upper(bfloat16* to, W x) {
+    write_element(to, bfloat16::from_bits(static_cast<std::uint16_t>(x.lane[0] >> 16)));
+  }
+  KEEL_HD KEEL_INLINE static W offsets() { return {{0}}; }
   KEEL_HD KEEL_INLINE static V pair_sums(V a, V b) { return add(a, b); }
 };
 

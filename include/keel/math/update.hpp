@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include <keel/math/access.hpp>
+#include <keel/math/rounding.hpp>
 #include <keel/math/scan.hpp>
 #include <keel/math/transfer.hpp>
 
@@ -34,16 +35,20 @@ concept UpdateRule =
       R::apply(coefficients, value, value, &value);
     };
 
-/// How master weights and a rule's slots are stored. `Master<W>` is the element type of the array
-/// kept beside weights of type `W`, or `void` for none.
+/// How master weights and a rule's slots are stored.
+///
+/// `Master<W>` is the element type of the array kept beside weights of type `W`: `float` for a full
+/// copy, `bfloat16` for the bits of a remainder, or `void` for none. A load only starts, and a call
+/// of its result gives the value. Optional members: `seed`; `bf16_only`, to refuse fp16 weights.
 template <class S>
-concept StatePolicy =
-    std::is_empty_v<S> && Element<typename S::Slot> &&
-    requires(detail::Access<detail::Scalar> io, half* weights,
-             typename S::template Master<half>* master, typename S::Slot* slot) {
-      S::store_weight(io, weights, master, S::load_weight(io, weights, master), io.load(weights));
-      S::store_slot(io, slot, S::load_slot(io, slot));
-    };
+concept StatePolicy = std::is_trivially_copyable_v<S> && Element<typename S::Slot> &&
+                      requires(detail::Access<detail::Scalar> io, bfloat16* weights,
+                               typename S::template Master<bfloat16>* master,
+                               typename S::Slot* slot, detail::Noise noise) {
+                        S::store_weight(io, weights, master, S::load_weight(io, weights, master)(),
+                                        io.load(weights), noise);
+                        S::store_slot(io, slot, S::load_slot(io, slot)(), noise);
+                      };
 
 namespace detail {
 
@@ -63,15 +68,34 @@ struct Multiplier {
 struct TensorSettings {
   std::int32_t group = 0;
   bool decay = true;
-  bool active = false;  ///< Not frozen, and has a gradient.
+  bool active = false;    ///< Not frozen, and has a gradient.
+  std::uint64_t key = 0;  ///< Sets its random bits apart from other tensors'.
+  std::int64_t origin = 0;
 };
 
 /// What `decide` tells the update.
 struct Decision {
   Multiplier multiplier;
   bool apply = false;
-  bool scan = false;  ///< On a skip, whether to look for weights that are not finite.
+  bool scan = false;        ///< On a skip, whether to look for weights that are not finite.
+  std::int64_t update = 0;  ///< Counted from 1.
 };
+
+template <StatePolicy State, Element W>
+struct CheckWeights : std::true_type {
+  static_assert(
+      dtype_of<W> != DType::f16 || !requires { requires State::bf16_only; },
+      "keel: this StatePolicy needs bf16 weights. Use keel::Fp32State with fp16.");
+};
+
+template <StatePolicy State>
+std::uint64_t seed_of(State const& state) {
+  if constexpr (requires { state.seed; }) {
+    return static_cast<std::uint64_t>(state.seed);
+  } else {
+    return 0;
+  }
+}
 
 template <UpdateRule Rule, StatePolicy State, Element W, Element G>
 struct UpdateBody {
@@ -79,6 +103,7 @@ struct UpdateBody {
   using Master = typename State::template Master<W>;
   static constexpr int slot_count = Rule::slots > 0 ? Rule::slots : 1;
   static constexpr std::uint32_t weight_limit = largest_bits(dtype_of<W>);
+  static constexpr float slot_room = dtype_of<Slot> == DType::f16 ? 0x1.02p112F : 0x1.02p0F;
 
   template <math::Value V>
   struct Next {
@@ -92,7 +117,10 @@ struct UpdateBody {
       V const zero = V(0.0F) * 0.0F;
       V probe = weight;
       KEEL_DETAIL_UNROLL
-      for (int i = 0; i < Rule::slots; ++i) probe = math::fma(zero, slots[i], probe);
+      for (int i = 0; i < Rule::slots; ++i) {
+        // A 16-bit slot must have room to be rounded up.
+        probe = math::fma(zero, sizeof(Slot) == 4 ? slots[i] : slots[i] * slot_room, probe);
+      }
       return V::arithmetic::any_above(probe.floats, limit);
     }
   };
@@ -104,6 +132,7 @@ struct UpdateBody {
   Master* master;
   Slot* slots[slot_count];
   std::int64_t origin;
+  Noise noise;
   bool zero_grads;
 
   template <ElementAccess Io>
@@ -148,13 +177,18 @@ struct UpdateBody {
   KEEL_DETAIL_ANY_SPACE
   template <bool MayBeTiny, ElementAccess Io, math::Value V = typename Io::Value>
   [[nodiscard, gnu::flatten]] KEEL_HD KEEL_INLINE Next<V> apply_rule(Io io) const {
-    Next<V> next;
-    next.weight = State::load_weight(io, weights, master);
+    auto weight = State::load_weight(io, weights, master);
+    using Started = decltype(State::load_slot(io, slots[0]));
+    Started loading[slot_count];
     KEEL_DETAIL_UNROLL
     for (int i = 0; i < slot_count; ++i) {
-      next.slots[i] = holds(i) ? State::load_slot(io, slots[i]) : V(0.0F);
+      loading[i] = holds(i) ? State::load_slot(io, slots[i]) : Started{};
     }
-    V grad = io.load(grads);  // Last, because on CUDA widening it waits for the load.
+    V grad = io.load(grads);
+    Next<V> next;
+    next.weight = weight();
+    KEEL_DETAIL_UNROLL
+    for (int i = 0; i < slot_count; ++i) next.slots[i] = loading[i]();
     if (MayBeTiny && multiplier.tiny) grad *= 0x1p-100F;
     Rule::apply(coefficients, next.weight, grad * multiplier.value, next.slots);
     return next;
@@ -162,10 +196,10 @@ struct UpdateBody {
 
   template <ElementAccess Io, math::Value V>
   KEEL_HD KEEL_INLINE void store(Io io, Next<V> const& next, V in_range) const {
-    State::store_weight(io, weights, master, next.weight, in_range);
+    State::store_weight(io, weights, master, next.weight, in_range, noise.for_array(0));
     KEEL_DETAIL_UNROLL
     for (int i = 0; i < slot_count; ++i) {
-      if (holds(i)) State::store_slot(io, slots[i], next.slots[i]);
+      if (holds(i)) State::store_slot(io, slots[i], next.slots[i], noise.for_array(1 + i));
     }
   }
 };
@@ -175,7 +209,8 @@ KEEL_DETAIL_ANY_SPACE
 template <UpdateRule Rule, StatePolicy State, Element W, Element G, BodyLoop Loop>
 KEEL_HD KEEL_INLINE void update_segment(Segment const& segment,
                                         typename Rule::Coefficients const& coefficients,
-                                        Multiplier multiplier, bool zero_grads, Loop const& loop) {
+                                        Multiplier multiplier, Noise noise, bool zero_grads,
+                                        Loop const& loop) {
   using Elements = UpdateBody<Rule, State, W, G>;
   Elements body{coefficients,
                 multiplier,
@@ -184,6 +219,7 @@ KEEL_HD KEEL_INLINE void update_segment(Segment const& segment,
                 static_cast<typename Elements::Master*>(segment.master),
                 {},
                 segment.origin,
+                noise,
                 zero_grads};
   KEEL_DETAIL_UNROLL
   for (int i = 0; i < Elements::slot_count; ++i) {
@@ -203,6 +239,7 @@ struct DecidedUpdate {
   Decision const* decision;
   typename Rule::Coefficients const* coefficients;  ///< By tensor.
   TensorSettings const* tensors;
+  std::uint64_t seed;
   bool zero_grads;
 
   template <BodyLoop Loop>
@@ -221,14 +258,16 @@ struct DecidedUpdate {
   template <Element G, BodyLoop Loop>
   KEEL_HD KEEL_INLINE void run(Segment const& segment, Loop const& loop) const {
     Decision const orders = *decision;
+    TensorSettings const& tensor = tensors[segment.tensor];
+    Noise const noise = Noise::of(seed, orders.update, tensor.key, segment.origin - tensor.origin);
     if (!orders.apply) {
       if (zero_grads) loop(Assign<G, Zeros>{static_cast<G*>(segment.grads), {}});
     } else if (std::same_as<T, float> || segment.weight_type == DType::f32) {
       update_segment<Rule, State, float, G>(segment, coefficients[segment.tensor],
-                                            orders.multiplier, zero_grads, loop);
+                                            orders.multiplier, noise, zero_grads, loop);
     } else {
       update_segment<Rule, State, T, G>(segment, coefficients[segment.tensor], orders.multiplier,
-                                        zero_grads, loop);
+                                        noise, zero_grads, loop);
     }
   }
 };

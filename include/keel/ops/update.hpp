@@ -3,6 +3,8 @@
 #include <array>
 #include <cstdint>
 #include <span>
+#include <type_traits>
+#include <utility>
 #include <vector>
 
 #include <keel/ops/call.hpp>
@@ -13,19 +15,25 @@
 namespace keel {
 
 /// One tensor's arrays, each of `count` elements.
-template <Element W, Element G = W>
+template <Element W, Element G = W, StatePolicy State = Fp32State>
 struct UpdateTensor {
+  static_assert(detail::CheckWeights<State, W>::value);
+
   W* weights = nullptr;
   G* grads = nullptr;
   std::int64_t count = 0;
-  float* master = nullptr;  ///< For 16-bit weights only: an fp32 weight is its own master.
-  std::array<float*, max_slots> slots = {};  ///< As many as the rule uses, zero before step 1.
+  /// Only where `State` keeps one: an fp32 weight is its own master. Remainders start as zeros.
+  typename State::template Master<bfloat16>* master = nullptr;
+  std::array<typename State::Slot*, max_slots> slots =
+      {};  ///< As many as the rule uses, zero before step 1.
 };
 
 struct UpdateOptions {
   std::int64_t step = 1;       ///< Updates of these tensors, this one included.
   double grad_multiplier = 1;  ///< Applied to gradients first: unscaling times clipping.
   bool zero_grads = false;
+  std::int64_t seed =
+      0;  ///< With `step` and an element's place in the call, it decides stochastic rounding.
 };
 
 /// What an update could not store as computed.
@@ -37,66 +45,73 @@ struct UpdateResult {
 
 namespace detail {
 
-template <UpdateRule Rule, Element W, Element G>
+template <UpdateRule Rule, Element W, Element G, StatePolicy State>
 struct DirectUpdate {
   using row_type = Segment;
   using rule_type = Rule;
 
   typename Rule::Coefficients coefficients;
   Multiplier multiplier;
-  bool zero_grads;
+  UpdateOptions options;
 
   template <BodyLoop Loop>
   KEEL_HD KEEL_INLINE void operator()(Segment const& segment, Loop const& loop) const {
-    update_segment<Rule, Fp32State, W, G>(segment, coefficients, multiplier, zero_grads, loop);
+    update_segment<Rule, State, W, G>(
+        segment, coefficients, multiplier,
+        Noise::of(static_cast<std::uint64_t>(options.seed), options.step,
+                  static_cast<std::uint64_t>(segment.tensor), 0),
+        options.zero_grads, loop);
   }
 };
 
-template <Backend B, Element W, Element G>
-Segment checked_segment(CallCheck<B>& check, std::size_t index, UpdateTensor<W, G> const& tensor,
-                        int slots) {
+template <Backend B, Element W, Element G, StatePolicy State>
+Segment checked_segment(CallCheck<B>& check, std::size_t index,
+                        UpdateTensor<W, G, State> const& tensor, int slots) {
   Segment segment;
   segment.count = tensor.count;
+  segment.tensor = static_cast<std::int32_t>(index);
   segment.weights = tensor.weights;
   segment.grads = tensor.grads;
   segment.master = tensor.master;
   check.writes("weights", index, tensor.weights, tensor.count);
   check.writes("gradient", index, tensor.grads, tensor.count);
-  if (dtype_of<W> != DType::f32) {
+  if constexpr (!std::is_void_v<typename State::template Master<Native<W>>>) {
     check.writes("master", index, tensor.master, tensor.count);
   } else if (segment.master != nullptr && segment.master != segment.weights) {
-    refuse("update's tensor ", index, " has fp32 weights, which take no master, but has one at ",
+    refuse("update's tensor ", index, " has ", name_of(dtype_of<W>),
+           " weights, which take no master under ", kind_name(State{}), ", but has one at ",
            segment.master);
   }
   for (int i = 0; i < slots; ++i) {
-    float* const slot = tensor.slots[static_cast<std::size_t>(i)];
+    auto* const slot = tensor.slots[static_cast<std::size_t>(i)];
     check.writes(concat("slots[", i, "]"), index, slot, tensor.count);
     segment.slots[i] = slot;
   }
   return segment;
 }
 
-template <Backend B, UpdateRule Rule, Element W, Element G>
+template <Backend B, UpdateRule Rule, Element W, Element G, StatePolicy State>
 void run_update(Device<B> const& device, Rule const& rule,
-                std::span<UpdateTensor<W, G> const> tensors, UpdateOptions options, Tally* tally) {
+                std::span<UpdateTensor<W, G, State> const> tensors, UpdateOptions options,
+                Tally* tally) {
   validate(rule);
   check_at_least("UpdateOptions.step", options.step, 1);
   check_coefficient("UpdateOptions.grad_multiplier", options.grad_multiplier);
   CallCheck check(device, "update", tensors.size());
   std::vector<Segment> segments;
   std::int64_t origin = 0;
-  for (UpdateTensor<W, G> const& tensor : tensors) {
+  for (UpdateTensor<W, G, State> const& tensor : tensors) {
     segments.push_back(checked_segment(check, segments.size(), tensor, slots_used(rule)));
     segments.back().origin = std::exchange(origin, origin + tensor.count);
   }
-  DirectUpdate<Rule, Native<W>, Native<G>> const op{rule.prepare({rule.lr, options.step, true}),
-                                                    Multiplier::of(options.grad_multiplier),
-                                                    options.zero_grads};
+  DirectUpdate<Rule, Native<W>, Native<G>, State> const op{
+      rule.prepare({rule.lr, options.step, true}), Multiplier::of(options.grad_multiplier),
+      options};
   device.elementwise(CallTable(device, std::span(segments)).get(), op, tally);
 }
 
-template <Element W, Element G>
-std::span<UpdateTensor<W, G> const> as_list(UpdateTensor<W, G> const& tensor) {
+template <Element W, Element G, StatePolicy State>
+std::span<UpdateTensor<W, G, State> const> as_list(UpdateTensor<W, G, State> const& tensor) {
   return {&tensor, 1};
 }
 

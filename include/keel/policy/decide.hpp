@@ -137,7 +137,8 @@ KEEL_HD KEEL_INLINE void decide(typename P::JudgeSet const& judges, std::int64_t
 
   bool const apply = lets_through(finding.cause);
   judges.scale.observe(progress.scale, facts, apply ? Cause::none : finding.cause);
-  control.decision = {Multiplier::of(clip / divisor), apply, suspects_weights(finding.cause)};
+  control.decision = {Multiplier::of(clip / divisor), apply, suspects_weights(finding.cause),
+                      facts.updates + 1};
   progress.fault = record.first_fault;
   progress.peak_tensor = record.peak_tensor();
   progress.tally = {};

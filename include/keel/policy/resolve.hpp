@@ -172,6 +172,7 @@ struct Policies {
   JudgeSet judges{};
   Options options;
   std::vector<Group<Rule>> groups;
+  State state{};
 
   template <class... Args>
   static Policies from(Args const&... args) {
@@ -189,7 +190,7 @@ struct Policies {
 
  private:
   void take(R const& policy) { rule = policy; }
-  void take(St const& /*policy*/) {}
+  void take(St const& policy) { state = policy; }
   void take(S const& policy) { judges.scale = policy; }
   void take(D const& policy) { judges.detector = policy; }
   void take(C const& policy) { judges.clip = policy; }

@@ -1,51 +1,144 @@
 #pragma once
 
 #include <concepts>
+#include <cstdint>
+#include <string>
 #include <type_traits>
 
 #include <keel/math/update.hpp>
+#include <keel/policy/lines.hpp>
 
+// In each policy an fp32 weight is its own master. `in_range` is `value` held within the finite
+// range of `W`.
 namespace keel {
+namespace detail {
 
-/// Keeps an fp32 master of every 16-bit weight, and the rule's slots in fp32. An fp32 weight is its
-/// own master.
-struct Fp32State {
-  template <Element W>
-  using Master = std::conditional_t<std::same_as<W, float>, void, float>;
+struct Fp32Slots {
   using Slot = float;
 
-  [[nodiscard]] static char const* name() { return "Fp32State"; }
-
-  template <detail::ElementAccess Io, Element W>
-  KEEL_HD KEEL_INLINE static typename Io::Value load_weight(Io io, W const* weights,
-                                                            Master<W> const* master) {
-    if constexpr (std::same_as<W, float>) {
-      return io.load(weights);
-    } else {
-      return io.load(master);
-    }
+  template <ElementAccess Io>
+  KEEL_HD KEEL_INLINE static auto load_slot(Io io, Slot const* slot) {
+    return io.start_load(slot);
   }
 
-  /// `in_range` is `value` held within the finite range of `W`.
-  template <detail::ElementAccess Io, Element W>
-  KEEL_HD KEEL_INLINE static void store_weight(Io io, W* weights, Master<W>* master,
-                                               typename Io::Value value,
-                                               typename Io::Value in_range) {
-    if constexpr (!std::same_as<W, float>) io.store(master, value);
-    io.store_finite(weights, in_range);
-  }
-
-  template <detail::ElementAccess Io>
-  KEEL_HD KEEL_INLINE static typename Io::Value load_slot(Io io, Slot const* slot) {
-    return io.load(slot);
-  }
-
-  template <detail::ElementAccess Io>
-  KEEL_HD KEEL_INLINE static void store_slot(Io io, Slot* slot, typename Io::Value value) {
+  template <ElementAccess Io>
+  KEEL_HD KEEL_INLINE static void store_slot(Io io, Slot* slot, typename Io::Value value,
+                                             Noise /*noise*/) {
     io.store(slot, value);
   }
 };
 
-static_assert(StatePolicy<Fp32State>);
+template <InstructionSet A>
+struct LoadingWithRemainder {
+  Loading<A, bfloat16> weight;
+  Loading<A, Remainder> remainder;
+
+  KEEL_DETAIL_ANY_SPACE
+  KEEL_HD KEEL_INLINE Lanes<A> operator()() const { return join_remainder(weight(), remainder()); }
+};
+
+}  // namespace detail
+
+/// Keeps an fp32 master of every 16-bit weight, and the rule's slots in fp32.
+struct Fp32State : detail::Fp32Slots {
+  template <Element W>
+  using Master = std::conditional_t<std::same_as<W, float>, void, float>;
+
+  [[nodiscard]] static char const* name() { return "Fp32State"; }
+
+  template <detail::ElementAccess Io, Element W>
+  KEEL_HD KEEL_INLINE static auto load_weight(Io io, W const* weights, Master<W> const* master) {
+    if constexpr (std::same_as<W, float>) {
+      return io.start_load(weights);
+    } else {
+      return io.start_load(master);
+    }
+  }
+
+  template <detail::ElementAccess Io, Element W>
+  KEEL_HD KEEL_INLINE static void store_weight(Io io, W* weights, Master<W>* master,
+                                               typename Io::Value value,
+                                               typename Io::Value in_range,
+                                               detail::Noise /*noise*/) {
+    if constexpr (!std::same_as<W, float>) io.store(master, value);
+    io.store_finite(weights, in_range);
+  }
+};
+
+/// `Fp32State`'s masters in 2 bytes fewer: a bf16 weight is the upper half of its master, and only
+/// the remainder is kept beside it.
+struct RemainderState : detail::Fp32Slots {
+  template <Element W>
+  using Master = std::conditional_t<std::same_as<W, float>, void, detail::Remainder>;
+  static constexpr bool bf16_only = true;
+
+  [[nodiscard]] static char const* name() { return "RemainderState"; }
+
+  template <detail::InstructionSet A, Element W>
+  KEEL_HD KEEL_INLINE static auto load_weight(detail::Access<A> io, W const* weights,
+                                              Master<W> const* master) {
+    if constexpr (std::same_as<W, bfloat16>) {
+      return detail::LoadingWithRemainder<A>{io.start_load(weights), io.start_load(master)};
+    } else {
+      return io.start_load(weights);
+    }
+  }
+
+  template <detail::ElementAccess Io, Element W>
+  KEEL_HD KEEL_INLINE static void store_weight(Io io, W* weights, Master<W>* master,
+                                               typename Io::Value /*value*/,
+                                               typename Io::Value in_range,
+                                               detail::Noise /*noise*/) {
+    if constexpr (std::same_as<W, bfloat16>) {
+      detail::store_with_remainder(io, weights, master, in_range);
+    } else {
+      io.store(weights, in_range);
+    }
+  }
+};
+
+/// No master, and slots in bf16. Each store rounds up or down at random, so that updates and decays
+/// which are too small for bf16 still happen in the mean.
+struct StochasticState {
+  std::int64_t seed = 0;
+
+  template <Element W>
+  using Master = void;
+  using Slot = bfloat16;
+  static constexpr bool bf16_only = true;
+
+  [[nodiscard]] static char const* name() { return "StochasticState"; }
+  [[nodiscard]] std::string describe() const { return detail::lines(name(), {{"seed", seed}}); }
+
+  template <detail::ElementAccess Io, Element W>
+  KEEL_HD KEEL_INLINE static auto load_weight(Io io, W const* weights, void const* /*master*/) {
+    return io.start_load(weights);
+  }
+
+  template <detail::ElementAccess Io, Element W>
+  KEEL_HD KEEL_INLINE static void store_weight(Io io, W* weights, void* /*master*/,
+                                               typename Io::Value /*value*/,
+                                               typename Io::Value in_range, detail::Noise noise) {
+    if constexpr (std::same_as<W, bfloat16>) {
+      detail::store_stochastically(io, weights, in_range, noise);
+    } else {
+      io.store(weights, in_range);
+    }
+  }
+
+  template <detail::ElementAccess Io>
+  KEEL_HD KEEL_INLINE static auto load_slot(Io io, Slot const* slot) {
+    return io.start_load(slot);
+  }
+
+  template <detail::ElementAccess Io>
+  KEEL_HD KEEL_INLINE static void store_slot(Io io, Slot* slot, typename Io::Value value,
+                                             detail::Noise noise) {
+    detail::store_stochastically(io, slot, value, noise);
+  }
+};
+
+static_assert(StatePolicy<Fp32State> && StatePolicy<RemainderState> &&
+              StatePolicy<StochasticState>);
 
 }  // namespace keel

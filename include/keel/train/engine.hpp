@@ -214,7 +214,7 @@ class Engine {
   [[nodiscard]] std::vector<float> master(std::string_view name) const {
     core_->require_between_steps("master");
     return updater().with_step([&](auto& step) {
-      return read_tensor(shards(), step, shards().tensors.index_of(name), detail::precise_weights);
+      return read_tensor(shards(), step, shards().tensors.index_of(name), -1);
     });
   }
 
@@ -224,8 +224,7 @@ class Engine {
     std::size_t const tensor = shards().tensors.index_of(name);
     return updater().with_step([&](auto& step) {
       step.groups().check_slot(name, tensor, index);
-      return read_tensor(shards(), step, tensor,
-                         [&](detail::Segment const& s) { return s.slots[index]; });
+      return read_tensor(shards(), step, tensor, index);
     });
   }
 

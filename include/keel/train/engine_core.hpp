@@ -88,7 +88,7 @@ class EngineCore {
         link_.main()
             .synchronize();  // Under offload, the last weights may still be on their way out.
         parts_->updater.with_step(
-            [&](auto& step) { write_tensor<T>(parts_->shards, step, index, values); });
+            [&](auto& step) { write_tensor(parts_->shards, step, index, values); });
       }
       ++index;
     }

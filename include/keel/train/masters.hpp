@@ -25,7 +25,7 @@ struct RefreshMasters {
     }
     template <ElementAccess Io>
     KEEL_HD KEEL_INLINE void commit(Io io, typename Io::Value value) const {
-      State::store_weight(io, weights, master, value, value);
+      State::store_weight(io, weights, master, value, value, Noise{});
     }
     KEEL_HD KEEL_INLINE void one(Access<Scalar> io, Tally& /*tally*/) const {
       commit(io, compute(io));

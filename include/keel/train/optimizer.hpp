@@ -130,7 +130,8 @@ class Optimizer {
   }
 
   /// Takes the addresses of `params`, which must otherwise equal the first list, and keeps all
-  /// state. Tensors take part if they now have a gradient. May wait.
+  /// state. Weights with no fp32 master must have been copied there. Tensors take part if they now
+  /// have a gradient. May wait.
   void rebind(Parameters<T> const& params) {
     detail::TensorList moved = tensors_of(params);
     tensors().check_same_model(moved);
@@ -140,7 +141,7 @@ class Optimizer {
   }
 
   /// Copies weights into their masters. Call it after writing to 16-bit weights, or the next update
-  /// puts the old values back.
+  /// puts the old values back, or under `RemainderState` the old low bits.
   void refresh_masters() { step_.refresh_masters(); }
 
   /// The same for one tensor, so that the other masters keep their low bits.
@@ -159,15 +160,14 @@ class Optimizer {
 
   /// A host copy of a tensor's full-precision weights.
   [[nodiscard]] std::vector<float> master(std::string_view name) const {
-    detail::Segment const& segment = segment_of(name);
-    return copy_out(precise_weights(segment), segment.count);
+    return copy_out(segment_of(name), -1);
   }
 
   /// A host copy of one of a tensor's slots: for Adam, 0 is the first moment and 1 the second.
   [[nodiscard]] std::vector<float> slot(std::string_view name, int index) const {
     detail::Segment const& segment = segment_of(name);
     step_.groups().check_slot(name, static_cast<std::size_t>(segment.tensor), index);
-    return copy_out(segment.slots[index], segment.count);
+    return copy_out(segment, index);
   }
 
   /// Calls `visit` with every array that steps change, other than the user's own. Does not wait.
@@ -295,7 +295,7 @@ class Optimizer {
       segment.grad_type = segment.source_type = tensor.grad_type;
       active[index] = tensor.grads != nullptr;
     }
-    step_.publish(active);
+    step_.publish(active, rank());
   }
 
   [[nodiscard]] detail::Segment const& segment_of(std::string_view name) const {
@@ -304,10 +304,10 @@ class Optimizer {
     return *segment;
   }
 
-  [[nodiscard]] std::vector<float> copy_out(void const* data, std::int64_t count) const {
-    static_assert(std::same_as<typename Resolved::State, Fp32State>,
-                  "keel: only Fp32State's arrays can be copied as floats; use visit_state.");
-    return detail::fetch(step_.device(), static_cast<float const*>(data), count);
+  [[nodiscard]] std::vector<float> copy_out(detail::Segment const& segment, int slot) const {
+    std::vector<float> values(static_cast<std::size_t>(segment.count));
+    read_field(step_.device(), step_.share(segment), slot, values);
+    return values;
   }
 
   Peers peers_;

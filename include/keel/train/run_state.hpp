@@ -1,7 +1,5 @@
 #pragma once
 
-#include <algorithm>
-#include <array>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -11,74 +9,9 @@
 
 #include <keel/core/parameters.hpp>
 #include <keel/policy/counters.hpp>
+#include <keel/train/share_values.hpp>
 
 namespace keel::detail {
-
-/// An array of a share. `data` is null where the share has none.
-struct ShareArray {
-  void* data = nullptr;
-  DType type = DType::f32;
-};
-
-/// A run of one tensor's elements that this rank holds, with all the state that goes with them.
-struct Share {
-  std::size_t tensor = 0;
-  std::int64_t offset = 0;  ///< In the tensor.
-  std::int64_t count = 0;
-  bool everywhere = false;  ///< Every rank holds the same, and lists it in the same order.
-  bool on_host = false;     ///< In host memory, whatever the back end.
-  ShareArray weights;
-  ShareArray master;
-  std::array<ShareArray, max_slots> slots;
-
-  /// Its elements [first, first + length).
-  [[nodiscard]] Share part(std::int64_t first, std::int64_t length) const {
-    Share cut = *this;
-    cut.offset += first;
-    cut.count = length;
-    cut.for_each_array([&](ShareArray& array) {
-      array.data = static_cast<std::byte*>(array.data) + first * size_of(array.type);
-    });
-    return cut;
-  }
-
-  /// Visits it in parts that are small enough to copy through the cache.
-  template <std::invocable<Share const&> Visit>
-  void for_each_part(Visit visit) const {
-    constexpr std::int64_t length = 1 << 16;
-    for (std::int64_t first = 0; first < count; first += length)
-      visit(part(first, least(length, count - first)));
-  }
-
-  template <std::invocable<ShareArray&> Visit>
-  void for_each_array(Visit visit) {
-    for (ShareArray* array : {&weights, &master})
-      if (array->data != nullptr) visit(*array);
-    for (ShareArray& array : slots)
-      if (array.data != nullptr) visit(array);
-  }
-};
-
-/// The shares that `rank` answers for: its own, and an equal part of those that all ranks hold.
-/// Over all ranks they cover each element once.
-inline std::vector<Share> owned_shares(std::span<Share const> held, int rank, int world) {
-  std::int64_t common = 0;
-  for (Share const& share : held) common += share.everywhere ? share.count : 0;
-  std::int64_t const each = ceil_div(common, world);
-  std::vector<Share> owned;
-  std::int64_t start = 0;
-  for (Share const& share : held) {
-    if (!share.everywhere) {
-      owned.push_back(share);
-      continue;
-    }
-    std::int64_t const first = greatest(rank * each, start);
-    std::int64_t const last = least((rank + 1) * each, start + share.count);
-    if (first < last) owned.push_back(share.part(first - start, last - first));
-    start += share.count;
-  }
-  return owned;
-}
 
 /// All the state of an `Optimizer` or an `Engine` between two steps, with the types erased, so that
 /// the code that saves it is compiled once. `run_state(owner)` makes one. Every member may wait.
@@ -172,48 +105,34 @@ class RunState {
 
   /// The weights at their full precision.
   void read_weights(Share const& share, std::span<float> values) {
-    read(share, share.master.data != nullptr ? share.master : share.weights, values);
+    read_precise(MemoryOf{*this, share}, share, values);
   }
 
   /// Sets master and weights. A finite value that the weights cannot hold saturates there.
   void write_weights(Share const& share, std::span<float const> values) {
-    if (share.master.data != nullptr) write(share, share.master, values);
-    write(share, share.weights, values);
+    write_precise(MemoryOf{*this, share}, share, values);
   }
 
   void read(Share const& share, ShareArray array, std::span<float> values) {
-    if (array.type == DType::f32)
-      return download(share, values.data(), array.data, values.size_bytes());
-    array.type == DType::f16 ? read_as<half>(share, array, values)
-                             : read_as<bfloat16>(share, array, values);
+    read_values(MemoryOf{*this, share}, array, values);
   }
 
   void write(Share const& share, ShareArray array, std::span<float const> values) {
-    if (array.type == DType::f32)
-      return upload(share, array.data, values.data(), values.size_bytes());
-    array.type == DType::f16 ? write_as<half>(share, array, values)
-                             : write_as<bfloat16>(share, array, values);
+    write_values(MemoryOf{*this, share}, array, values);
   }
 
  private:
-  template <Element T>
-  void read_as(Share const& share, ShareArray array, std::span<float> values) {
-    std::vector<T> stored(values.size());
-    download(share, stored.data(), array.data, stored.size() * sizeof(T));
-    std::ranges::copy(stored, values.begin());
-  }
+  struct MemoryOf {
+    RunState& state;
+    Share const& share;
 
-  template <Element T>
-  void write_as(Share const& share, ShareArray array, std::span<float const> values) {
-    constexpr std::uint32_t limit = largest_bits(dtype_of<T>);
-    std::vector<T> stored(values.size());
-    std::ranges::transform(values, stored.begin(), [](float value) {
-      std::uint32_t const magnitude = magnitude_bits(value);
-      if (magnitude <= limit || magnitude >= infinity_bits) return T(value);
-      return T(bit_cast<float>((bit_cast<std::uint32_t>(value) & ~magnitude_mask) | limit));
-    });
-    upload(share, array.data, stored.data(), stored.size() * sizeof(T));
-  }
+    void download(void* to, void const* from, std::size_t bytes) const {
+      state.download(share, to, from, bytes);
+    }
+    void upload(void* to, void const* from, std::size_t bytes) const {
+      state.upload(share, to, from, bytes);
+    }
+  };
 };
 
 }  // namespace keel::detail

@@ -13,7 +13,7 @@ template <PolicySet P>
 std::string signature(P const& policies) {
   auto const& judges = policies.judges;
   return describe(policies.rule) + describe(judges.scale) + describe(judges.detector) +
-         describe(judges.clip) + describe(judges.schedule) + describe(typename P::State{}) +
+         describe(judges.clip) + describe(judges.schedule) + describe(policies.state) +
          lines("Options", {{"skip_budget", policies.options.skip_budget}});
 }
 

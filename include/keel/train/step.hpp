@@ -14,6 +14,7 @@
 #include <keel/core/explain.hpp>
 #include <keel/policy/decide_shared.hpp>
 #include <keel/train/masters.hpp>
+#include <keel/train/share_values.hpp>
 #include <keel/train/signature.hpp>
 #include <keel/train/step_layout.hpp>
 
@@ -53,6 +54,7 @@ class Step {
         groups_(tensors_, policies.rule, policies.groups),
         judges_(policies.judges),
         options_(policies.options),
+        state_(policies.state),
         memory_(device, Layout::bytes(groups_, segments_), Lifetime::state),
         layout_([&] {
           Arena arena(memory_.data());
@@ -157,10 +159,19 @@ class Step {
     set_progress(cleared);
   }
 
-  /// Gives the back end all segments as they are now, and says which tensors have gradients.
-  void publish(std::vector<bool> const& active) {
+  /// Gives the back end all segments as they are now, and says which tensors have gradients. `rank`
+  /// is given where each rank has a model of its own.
+  void publish(std::vector<bool> const& active, int rank = -1) {
     std::vector<TensorSettings> settings = groups_.tensors();
-    for (std::size_t i = 0; i < settings.size(); ++i) settings[i].active = active[i];
+    for (std::size_t i = 0; Tensor const& tensor : tensors_.all()) {
+      // By name, because a replica's place in the list may differ from rank to rank.
+      auto key = static_cast<std::uint64_t>(tensor.options.replicated ? 0 : rank + 1);
+      for (char const letter : tensor.name) key = mix(key, static_cast<unsigned char>(letter));
+      settings[i].key = key;
+      settings[i].origin = tensor.origin;
+      settings[i].active = active[i];
+      ++i;
+    }
     device_.upload(layout_.settings, settings.data(), settings.size() * sizeof(TensorSettings));
     layout_.storage.fill(device_, std::span<Segment const>(segments_), layout_.table);
   }
@@ -211,6 +222,8 @@ class Step {
     }
   }
 
+  [[nodiscard]] Share share(Segment const& segment) const { return share_of<P>(segment, tensors_); }
+
   /// A tensor's first segment, or null if it has none. Segments must be in order of tensor.
   [[nodiscard]] Segment const* find_segment(std::size_t tensor) const {
     auto const index = static_cast<std::int32_t>(tensor);
@@ -220,7 +233,7 @@ class Step {
 
   /// As they are now.
   [[nodiscard]] P policies() const {
-    return {groups_.rules()[0], judges_, options_, groups_.named()};
+    return {groups_.rules()[0], judges_, options_, groups_.named(), state_};
   }
   [[nodiscard]] std::string settings() const {
     return signature(policies()) + signature(groups_.named());
@@ -244,8 +257,9 @@ class Step {
 
   template <Element Grad>
   void update(Table<Segment> const& table) const {
-    DecidedUpdate<Rule, typename P::State, T, Grad> const op{
-        &layout_.control->decision, layout_.coefficients, layout_.settings, options_.zero_grads};
+    DecidedUpdate<Rule, typename P::State, T, Grad> const op{&layout_.control->decision,
+                                                             layout_.coefficients, layout_.settings,
+                                                             seed_of(state_), options_.zero_grads};
     device_.elementwise(table, op, &layout_.control->progress.tally);
   }
 
@@ -268,6 +282,7 @@ class Step {
   GroupTable<Rule> groups_;
   typename P::JudgeSet judges_;
   Options options_;
+  typename P::State state_;
   bool has_user_rate_ = false;
   std::int64_t loads_ = 0;
   Buffer<B> memory_;

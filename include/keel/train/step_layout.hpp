@@ -16,6 +16,7 @@ template <Element T, PolicySet P>
 struct StepLayout {
   using Rule = typename P::Rule;
   using Slot = typename P::State::Slot;
+  static_assert(CheckWeights<typename P::State, T>::value);
 
   Table<Segment> table;
   TableStorage<Segment> storage;
@@ -36,10 +37,14 @@ struct StepLayout {
         steps(arena.take<std::int64_t>(std::ssize(groups.tensors()))),
         coefficients(arena.take<typename Rule::Coefficients>(std::ssize(groups.tensors()))),
         chunks(arena.take<ChunkStats>(table.chunks)) {
-    for (Segment& segment : segments) {
+    // Field by field, so that a prefetch past the end of a small tensor serves the next.
+    for (Segment& segment : segments)
       segment.master = arena.take_bytes(segment.count * master_bytes(segment.weight_type));
-      for (int i = 0; i < groups.slots_of(static_cast<std::size_t>(segment.tensor)); ++i) {
-        segment.slots[i] = arena.take<Slot>(segment.count);
+    for (int i = 0; i < Rule::slots; ++i) {
+      arena.stagger();
+      for (Segment& segment : segments) {
+        if (i < groups.slots_of(static_cast<std::size_t>(segment.tensor)))
+          segment.slots[i] = arena.take<Slot>(segment.count);
       }
     }
   }
@@ -66,11 +71,6 @@ struct StepLayout {
     }
   }
 };
-
-/// The array of a segment that holds its full-precision weights.
-inline void* precise_weights(Segment const& segment) {
-  return segment.master != nullptr ? segment.master : segment.weights;
-}
 
 /// The segment for `count` elements of a tensor from `offset` on, in the user's own arrays.
 inline Segment segment_of(Tensor const& tensor, std::size_t index, std::int64_t offset,

@@ -14,20 +14,6 @@
 
 namespace keel::detail {
 
-/// The share of a segment whose arrays are those of a step on `P`.
-template <PolicySet P>
-Share share_of(Segment const& segment, TensorList const& tensors) {
-  Share share;
-  share.tensor = static_cast<std::size_t>(segment.tensor);
-  share.offset = segment.origin - tensors.all()[share.tensor].origin;
-  share.count = segment.count;
-  share.weights = {segment.weights, segment.weight_type};
-  share.master = {segment.master, DType::f32};
-  for (std::size_t i = 0; i < max_slots; ++i)
-    share.slots[i] = {segment.slots[i], dtype_of<typename P::State::Slot>};
-  return share;
-}
-
 /// The `RunState` of a `Step` on `Holder`, whose model and ranks are on `B`: all of an optimizer's,
 /// and most of an engine's.
 template <Backend B, Backend Holder, Element T, PolicySet P>

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+
+#include <keel/core/bits.hpp>
+
+namespace keel::detail {
+
+/// The 32-bit integers of one register. An array has one calling convention whatever the
+/// instruction set, which a vector type has not.
+template <int Width>
+struct Words {
+  std::uint32_t lane[Width];
+};
+
+/// The integer operations of an instruction set. Sums and products wrap.
+template <class A>
+concept WordArithmetic = requires(Words<A::width> x) {
+  { A::splat_word(0U) } -> std::same_as<Words<A::width>>;
+  A::wrap_add(x, x), A::wrap_mul(x, x), A::bit_and(x, x), A::bit_xor(x, x);
+  A::shift_left(x, 1), A::shift_right(x, 1), A::shift_signed(x, 1);
+};
+
+/// `WordArithmetic` as plain loops.
+template <int Width>
+struct PortableWords {
+  using W = Words<Width>;
+
+  template <std::invocable<int> F>
+  KEEL_HD KEEL_INLINE static W generate_words(F f) {
+    W result;
+    KEEL_DETAIL_UNROLL
+    for (int i = 0; i < Width; ++i) result.lane[i] = f(i);
+    return result;
+  }
+
+  KEEL_HD static W splat_word(std::uint32_t x) {
+    return generate_words([&](int) { return x; });
+  }
+  KEEL_HD static W wrap_add(W a, W b) {
+    return generate_words([&](int i) { return a.lane[i] + b.lane[i]; });
+  }
+  KEEL_HD static W wrap_mul(W a, W b) {
+    return generate_words([&](int i) { return a.lane[i] * b.lane[i]; });
+  }
+  KEEL_HD static W bit_and(W a, W b) {
+    return generate_words([&](int i) { return a.lane[i] & b.lane[i]; });
+  }
+  KEEL_HD static W bit_xor(W a, W b) {
+    return generate_words([&](int i) { return a.lane[i] ^ b.lane[i]; });
+  }
+  KEEL_HD static W shift_left(W a, std::uint8_t places) {
+    return generate_words([&](int i) { return a.lane[i] << places; });
+  }
+  KEEL_HD static W shift_right(W a, std::uint8_t places) {
+    return generate_words([&](int i) { return a.lane[i] >> places; });
+  }
+  KEEL_HD static W shift_signed(W a, std::uint8_t places) {
+    return generate_words([&](int i) {
+      return static_cast<std::uint32_t>(static_cast<std::int32_t>(a.lane[i]) >> places);
+    });
+  }
+};
+
+}  // namespace keel::detail

@@ -1,0 +1,109 @@
+#pragma once
+
+#include <algorithm>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include <keel/core/backend.hpp>
+#include <keel/math/rounding.hpp>
+#include <keel/train/share.hpp>
+
+// A share's values as floats on the host, whatever they are stored as.
+namespace keel::detail {
+
+/// Copies to and from the memory that a share lies in.
+template <class M>
+concept ShareMemory = requires(M const memory, void* data, std::size_t bytes) {
+  memory.download(data, data, bytes);
+  memory.upload(data, data, bytes);
+};
+
+template <Element T, ShareMemory Memory>
+std::vector<T> download_all(Memory const& memory, ShareArray array, std::size_t count) {
+  std::vector<T> stored(count);
+  memory.download(stored.data(), array.data, count * sizeof(T));
+  return stored;
+}
+
+template <ShareMemory Memory>
+void read_values(Memory const& memory, ShareArray array, std::span<float> values) {
+  if (array.type == DType::f32) {
+    memory.download(values.data(), array.data, values.size_bytes());
+  } else if (array.type == DType::f16) {
+    std::ranges::copy(download_all<half>(memory, array, values.size()), values.begin());
+  } else {
+    std::ranges::copy(download_all<bfloat16>(memory, array, values.size()), values.begin());
+  }
+}
+
+/// The weights at their full precision.
+template <ShareMemory Memory>
+void read_precise(Memory const& memory, Share const& share, std::span<float> values) {
+  if (share.master.data == nullptr) return read_values(memory, share.weights, values);
+  if (share.master.type == DType::f32) return read_values(memory, share.master, values);
+  auto const weights = download_all<bfloat16>(memory, share.weights, values.size());
+  auto const remainders = download_all<Remainder>(memory, share.master, values.size());
+  for (Access<Scalar> io{0}; io.index != std::ssize(values); ++io.index)
+    io.store(values.data(), join_remainder(io.load(weights.data()), io.load(remainders.data())));
+}
+
+/// A finite value that `dtype` cannot hold becomes the largest that it can.
+inline float saturated(float value, DType dtype) {
+  std::uint32_t const magnitude = magnitude_bits(value);
+  if (magnitude <= largest_bits(dtype) || magnitude >= infinity_bits) return value;
+  return bit_cast<float>((bit_cast<std::uint32_t>(value) & ~magnitude_mask) | largest_bits(dtype));
+}
+
+template <Element T, ShareMemory Memory>
+void write_narrowed(Memory const& memory, ShareArray array, std::span<float const> values) {
+  std::vector<T> stored(values.size());
+  std::ranges::transform(values, stored.begin(),
+                         [](float value) { return T(saturated(value, dtype_of<T>)); });
+  memory.upload(array.data, stored.data(), stored.size() * sizeof(T));
+}
+
+template <ShareMemory Memory>
+void write_values(Memory const& memory, ShareArray array, std::span<float const> values) {
+  if (array.type == DType::f32)
+    return memory.upload(array.data, values.data(), values.size_bytes());
+  array.type == DType::f16 ? write_narrowed<half>(memory, array, values)
+                           : write_narrowed<bfloat16>(memory, array, values);
+}
+
+/// Sets the weights as an update would, and the master, if the share has the memory for one.
+template <ShareMemory Memory>
+void write_precise(Memory const& memory, Share const& share, std::span<float const> values) {
+  if (share.weights.type != DType::bf16 || share.master.type == DType::f32) {
+    if (share.master.data != nullptr) write_values(memory, share.master, values);
+    return write_values(memory, share.weights, values);
+  }
+  std::vector<bfloat16> weights(values.size());
+  std::vector<Remainder> remainders(values.size());
+  for (Access<Scalar> io{0}; float const value : values) {
+    if (math::is_finite(value)) {
+      store_with_remainder(io, weights.data(), remainders.data(), {saturated(value, DType::bf16)});
+    } else {
+      io.store(weights.data(), value);
+    }
+    ++io.index;
+  }
+  memory.upload(share.weights.data, weights.data(), values.size() * sizeof(bfloat16));
+  if (share.master.data != nullptr)
+    memory.upload(share.master.data, remainders.data(), values.size() * sizeof(Remainder));
+}
+
+/// Reads a slot, or with -1 the full-precision weights, in parts that need little extra memory.
+template <Backend B>
+void read_field(Device<B> const& device, Share const& share, int slot, std::span<float> tensor) {
+  share.for_each_part([&](Share const& part) {
+    auto const values =
+        tensor.subspan(static_cast<std::size_t>(part.offset), static_cast<std::size_t>(part.count));
+    slot < 0 ? read_precise(device, part, values)
+             : read_values(device, part.slots[static_cast<std::size_t>(slot)], values);
+  });
+}
+
+}  // namespace keel::detail

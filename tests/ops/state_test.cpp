@@ -1,0 +1,212 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "support/array.hpp"
+
+namespace test {
+
+/// A bf16 tensor and its state, at alignments that differ from each other unless `offset` is 0.
+template <keel::StatePolicy State>
+struct StateArrays {
+  using Master = typename State::template Master<bfloat16>;
+  using Slot = typename State::Slot;
+
+  Array<bfloat16> weights;
+  Array<bfloat16> grads;
+  Array<std::conditional_t<std::is_void_v<Master>, bfloat16, Master>> master;
+  Array<Slot> first;
+  Array<Slot> second;
+
+  explicit StateArrays(std::vector<bfloat16> const& start, float gradient = 0,
+                       std::size_t offset = 0)
+      : weights(start, offset),
+        grads(std::vector<bfloat16>(start.size(), gradient)),
+        master(first_master(start), offset / 2),
+        first(std::vector<Slot>(start.size()), offset % 3),
+        second(std::vector<Slot>(start.size())) {}
+
+  [[nodiscard]] keel::UpdateTensor<bfloat16, bfloat16, State> view() const {
+    return {weights.data(),
+            grads.data(),
+            weights.size(),
+            std::is_void_v<Master> ? nullptr : master.data(),
+            {first.data(), second.data()}};
+  }
+
+ private:
+  static auto first_master(std::vector<bfloat16> const& start) {
+    if constexpr (std::same_as<Master, float>) {
+      return std::vector<float>(start.begin(), start.end());
+    } else {
+      return std::vector<bfloat16>(start.size());
+    }
+  }
+};
+
+using WithRemainder = StateArrays<keel::RemainderState>;
+using Stochastic = StateArrays<keel::StochasticState>;
+
+/// A gradient of -1 adds exactly `step` to the weight.
+constexpr keel::AdamW adding(double step) {
+  return {.lr = step, .beta1 = 0, .beta2 = 0, .eps = 0x1p-126, .weight_decay = 0};
+}
+
+std::vector<float> masters_of(WithRemainder const& stored) {
+  std::vector<float> values;
+  auto const remainders = stored.master.get();
+  for (bfloat16 const weight : stored.weights.get()) {
+    auto const rest = static_cast<std::int16_t>(remainders[values.size()].bits);
+    values.push_back(std::bit_cast<float>(weight.bits * 65536U + static_cast<unsigned>(rest)));
+  }
+  return values;
+}
+
+double mean_of(std::vector<float> const& values) {
+  return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
+}
+
+TEST_CASE("a weight and its remainder are the fp32 master, bit for bit") {
+  for (unsigned seed = 0; std::size_t const count : {1U, 17U, 257U, 4097U, 70001U}) {
+    auto const start = random_values<bfloat16>(count, ++seed);
+    StateArrays<keel::Fp32State> const full(start);
+    auto const train = [&](Backend const& path, auto const& stored) {
+      for (unsigned step = 1; step <= 3; ++step) {
+        stored.grads.set(random_values<bfloat16>(count, 10 * seed + step));
+        keel::update_async(path, keel::AdamW{.lr = 0.01}, stored.view(), {.step = step});
+      }
+    };
+    train(backend(), full);
+    for (std::size_t offset = 0; Backend const& path : paths()) {
+      INFO(describe(path) << ", count " << count);
+      WithRemainder const split(start, 0, offset++ % 2 * 5);
+      train(path, split);
+      CHECK(same_bits(masters_of(split), full.master.get()));
+      CHECK(same_bits(split.second.get(), full.second.get()));
+    }
+  }
+}
+
+TEST_CASE("every remainder survives a step, and a tie rounds away from zero") {
+  std::vector<bfloat16> remainders(1 << 16);
+  for (std::uint16_t bits = 0; bfloat16 & remainder : remainders) remainder.bits = bits++;
+  for (Backend const& path : paths()) {
+    INFO(describe(path));
+    for (float const weight : {1.0F, -1.0078125F, 0x1p-126F}) {
+      WithRemainder const split(std::vector<bfloat16>(remainders.size(), weight));
+      split.master.set(remainders);
+      keel::update_async(path, adding(0), split.view());
+      CHECK(same_bits(split.master.get(), remainders));
+      CHECK(std::ranges::count(split.weights.floats(), weight) == std::ssize(remainders));
+    }
+    WithRemainder const tie(std::vector<bfloat16>(300, 1), -1);
+    keel::update_async(path, adding(0x1p-8), tie.view());
+    CHECK(std::ranges::count(tie.weights.floats(), 1 + 0x1p-7F) == 300);
+    CHECK(std::ranges::count(masters_of(tie), 1 + 0x1p-8F) == 300);
+  }
+}
+
+TEST_CASE("a pruned weight ignores the negative remainder that it left behind") {
+  for (Backend const& path : paths()) {
+    for (float const zero : {0.0F, -0.0F}) {
+      WithRemainder const split(std::vector<bfloat16>(300, zero), -1);
+      split.master.fill(bfloat16::from_bits(0xfff0));
+      CHECK(keel::update(path, adding(0.5), split.view()).rejected == 0);
+      CHECK(std::ranges::count(masters_of(split), 0.5F) == 300);
+    }
+  }
+}
+
+TEST_CASE("no storage rounds a finite value to infinity") {
+  bfloat16 const largest = std::numeric_limits<bfloat16>::max();
+  auto const check = [&](Backend const& path, auto const& stored) {
+    CHECK(keel::update(path, adding(0x1.8p119), stored.view()).saturated == 300);
+    CHECK(std::ranges::count(stored.weights.floats(), float{largest}) == 300);
+  };
+  for (Backend const& path : paths()) {
+    INFO(describe(path));
+    check(path, WithRemainder(std::vector(300, largest), -1));
+    check(path, Stochastic(std::vector(300, largest), -1));
+    // This gradient's square lies between the largest bf16 and the largest float.
+    Stochastic const huge(std::vector<bfloat16>(300, 1), 0x1p64F);
+    CHECK(keel::update(path, adding(1), huge.view(), {.grad_multiplier = 0.9995}).rejected == 300);
+    CHECK(mean_of(huge.second.floats()) == 0);
+  }
+}
+
+TEST_CASE("R33: a quarter round up, uncorrelated over index, tensor, step and seed") {
+  constexpr std::size_t count = 1 << 20;
+  std::vector<bfloat16> const ones(count, 1);
+  Stochastic const a(ones, -1);
+  Stochastic const b(ones, -1);
+  auto const ups = [&](Stochastic const& stored) {
+    std::vector<float> values = stored.weights.floats();
+    stored.weights.set(ones);
+    for (float& value : values) value = (value - 1) * 128;
+    REQUIRE(std::ranges::count(values, 0.0F) + std::ranges::count(values, 1.0F) == count);
+    return values;
+  };
+  keel::update_async(backend(), adding(0x1p-9), std::vector{a.view(), b.view()});
+  auto const base = ups(a);
+  // The limits are 4.5 standard deviations.
+  check_near(mean_of(base), 0.25, 0, 0.0019);
+  auto const check_unrelated = [&](std::vector<float> const& other, std::size_t lag) {
+    double sum = 0;
+    for (std::size_t i = 0; i < count; ++i)
+      sum += (base[i] - 0.25) * (other[(i + lag) % count] - 0.25);
+    check_near(sum / count / 0.1875, 0, 0, 0.0044);
+  };
+  for (std::size_t const lag : {1U, 2U, 3U, 8U, 16U, 256U, 768U, 4096U, 65536U})
+    check_unrelated(base, lag);
+  check_unrelated(ups(b), 0);
+  for (keel::UpdateOptions const options : {keel::UpdateOptions{.step = 2}, {.seed = 1}}) {
+    keel::update_async(backend(), adding(0x1p-9), a.view(), options);
+    auto const other = ups(a);
+    for (std::size_t const lag : {std::size_t{0}, std::size_t{1}, count - 1})
+      check_unrelated(other, lag);
+  }
+}
+
+TEST_CASE("stochastic rounding gives the same bits on every path, and in every release") {
+  std::size_t const count = 70001;
+  for (std::size_t offset = 0; Backend const& path : paths()) {
+    INFO(describe(path));
+    Stochastic const stored(random_values<bfloat16>(count, 1), 0, offset++ % 2 * 5);
+    for (unsigned step = 1; step <= 2; ++step) {
+      stored.grads.set(random_values<bfloat16>(count, 1 + step));
+      keel::update_async(path, keel::AdamW{}, stored.view(), {.step = step, .seed = 7});
+    }
+    std::uint64_t digest = 0;
+    for (auto const* array : {&stored.weights, &stored.first, &stored.second}) {
+      for (bfloat16 const value : array->get()) digest = digest * 1000003 + value.bits;
+    }
+    CHECK(digest == 0xcbc506aec7c38aa9U);
+  }
+}
+
+TEST_CASE("small updates and slow decays survive in the mean") {
+  // Each change is under half of a bf16's last place, so rounding to nearest would lose them all.
+  constexpr int steps = 100;
+  std::vector<bfloat16> const start(4096, 1.5F);
+  Stochastic const rising(start, -1);
+  Stochastic const fading(start);
+  fading.second.fill(1.5F);
+  for (int step = 1; step <= steps; ++step) {
+    keel::update_async(backend(), adding(1e-4), rising.view(), {.step = step});
+    keel::update_async(backend(), keel::AdamW{.weight_decay = 0.1}, fading.view(), {.step = step});
+  }
+  check_near(mean_of(rising.weights.floats()) - 1.5, steps * 1e-4, 0.06);
+  check_near(1.5 - mean_of(fading.weights.floats()), 1.5 - 1.5 * std::pow(1 - 1e-4, steps), 0.05);
+  check_near(1.5 - mean_of(fading.second.floats()), 1.5 - 1.5 * std::pow(0.999, steps), 0.02);
+}
+
+TEST_CASE("a master that the storage has no use for is refused") {
+  Stochastic const stored(std::vector<bfloat16>(4, 1));
+  auto view = stored.view();
+  view.master = stored.master.data();
+  check_refused([&] { keel::update(backend(), keel::AdamW{}, view); },
+                {"take no master under StochasticState"});
+}
+
+}  // namespace test
