@@ -28,12 +28,14 @@ struct ElementTask {
   template <InstructionSet A>
   KEEL_INLINE void operator()(A /*set*/) const {
     B const local = body;  // No store can alias a copy, so it stays in registers.
-    constexpr std::int64_t pair = std::int64_t{2} * A::width;
+    constexpr std::int64_t width = A::width;
     std::int64_t const last = end;
     for (std::int64_t i = begin; i < last;) {
-      while (i + pair <= last && run_pair<A>(local, i)) i += pair;
-      std::int64_t const next = least(i + A::width, last);
-      if (i + A::width > last || !run_single<A>(local, i)) run_one_by_one(body, i, next, tally);
+      // Whole pairs, which leave enough for the tail to be a pair too, of registers that overlap.
+      while (last - i >= 3 * width && run_pair<A>(local, i, i + width)) i += 2 * width;
+      std::int64_t const next = last - i > 2 * width ? i + width : last;
+      if (next - i < width || !run_pair<A>(local, i, next - width))
+        run_one_by_one(body, i, next, tally);
       i = next;
     }
   }
@@ -42,12 +44,12 @@ struct ElementTask {
   /// Computes two registers before it commits either, and commits both or neither. Otherwise a
   /// commit's instructions clog the processor's scheduler as they wait for a root and a quotient.
   template <InstructionSet A>
-  KEEL_INLINE bool run_pair(B const& local, std::int64_t i) const {
+  KEEL_INLINE bool run_pair(B const& local, std::int64_t i, std::int64_t j) const {
     // A pair of AVX2 or NEON registers is within a cache line's length, so one prefetch serves
     // both.
     using Second = std::conditional_t<(A::width > 8), Prefetching<A>, A>;
     Access<Prefetching<A>> const first{i};
-    Access<Second> const second{i + A::width};
+    Access<Second> const second{j};
     auto const a = local.compute(first);
     auto const b = local.compute(second);
     bool accepted = local.accepts(a);
@@ -55,14 +57,6 @@ struct ElementTask {
     if (!accepted) return false;
     commit(local, first, a, tally);
     commit(local, second, b, tally);
-    return true;
-  }
-
-  template <InstructionSet A>
-  KEEL_INLINE bool run_single(B const& local, std::int64_t i) const {
-    auto const pending = local.compute(Access<A>{i});
-    if (!local.accepts(pending)) return false;
-    commit(local, Access<A>{i}, pending, tally);
     return true;
   }
 };

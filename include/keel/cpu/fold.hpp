@@ -35,10 +35,20 @@ struct FoldTask {
       }
     }
     for (; size > A::width; size /= 2) halve<A>(lanes, size / 2);
-    for (int gap = A::width / 2; gap > 0; gap /= 2) halve<Scalar>(lanes, gap);
+    Access<Scalar>{0}.store(lanes, tree<1, A::width>(lanes));
   }
 
  private:
+  /// The last register's halvings, of the lanes that lie `Gap` apart.
+  template <int Gap, int Width>
+  KEEL_INLINE static Lanes<Scalar> tree(float const* lanes) {
+    if constexpr (Gap == Width) {
+      return *lanes;
+    } else {
+      return R::combine(0, tree<2 * Gap, Width>(lanes), tree<2 * Gap, Width>(lanes + Gap));
+    }
+  }
+
   template <InstructionSet A>
   KEEL_INLINE static void halve(float* lanes, int gap) {
     for (Access<A> at{0}; at.index != gap; at.index += A::width) {

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <bit>
 #include <concepts>
 #include <cstdint>
 
 #include <keel/cpu/fold.hpp>
+#include <keel/cpu/prefetch.hpp>
 #include <keel/math/rows.hpp>
 
 namespace keel::detail {
@@ -17,6 +19,12 @@ struct CpuPlace : Access<A> {
     Floats<A::width> wide;
     for (int i = 0; i < A::width; ++i) wide.lane[i] = static_cast<float>(flags[this->index + i]);
     return Lanes<A>(wide);
+  }
+
+  KEEL_DETAIL_ANY_SPACE
+  template <Element T>
+  KEEL_HD KEEL_INLINE void expect(T const* row) const {
+    if constexpr (A::width > 1) prefetch(row, this->index * size_of(dtype_of<T>));
   }
 };
 
@@ -47,7 +55,7 @@ struct CpuTeam {
 
   template <ColumnFunction F>
   [[nodiscard]] KEEL_INLINE Fetched<float> keep(F const& f) const {
-    each([&](auto at) KEEL_DETAIL_INLINED { at.store(scratch, f(at)); });
+    cover([&](auto at) KEEL_DETAIL_INLINED { at.store(scratch, f(at)); });
     return {scratch};
   }
 
@@ -55,16 +63,28 @@ struct CpuTeam {
   template <int Sums, int Maxima, ColumnFunction F>
   [[nodiscard]] KEEL_INLINE Floats<Sums + Maxima> reduce(F const& f) const {
     using R = Reductions<Sums, Maxima>;
+    // A short row's first halving is done as it is read, which halves the lanes to store and fold.
+    // A maximum has no order to keep, so a few lanes serve.
+    int const columns = end - begin;
+    int const span =
+        columns > sum_lanes
+            ? sum_lanes
+            : greatest(static_cast<int>(std::bit_ceil(static_cast<unsigned>(columns))) / 2, 16);
+    constexpr int max_span = 64;
     // The extra line is `fold`'s, and keeps the arrays from lying a multiple of 4 KiB apart.
     alignas(64) float lanes[R::count][sum_lanes + 16];
+    for (int k = Sums; k < R::count; ++k) {
+      for (Access<A> at{0}; at.index != max_span; at.index += A::width)
+        at.store(lanes[k], R::identity(k));
+    }
     each([&](auto at) KEEL_DETAIL_INLINED {
       auto found = f(at);
       std::int64_t const offset = at.index - begin;
-      decltype(at) const lane{{offset & (sum_lanes - 1)}};
       KEEL_DETAIL_UNROLL
       for (int k = 0; k < R::count; ++k) {
-        if (offset < sum_lanes) {
-          lane.store(lanes[k], R::first(k, found.term[k]));
+        decltype(at) const lane{{offset & ((k < Sums ? span : max_span) - 1)}};
+        if (k < Sums && offset < span) {
+          lane.store(lanes[k], found.term[k]);
         } else {
           lane.store(lanes[k], R::combine(k, lane.load(lanes[k]), found.term[k]));
         }
@@ -73,8 +93,8 @@ struct CpuTeam {
     Floats<R::count> result;
     KEEL_DETAIL_UNROLL
     for (int k = 0; k < R::count; ++k) {
-      int const used = least(end - begin, int{sum_lanes});
-      result.lane[k] = k < Sums ? fold<A, false>(lanes[k], used) : fold<A, true>(lanes[k], used);
+      result.lane[k] = k < Sums ? fold<A, false>(lanes[k], least(columns, span))
+                                : fold<A, true>(lanes[k], max_span);
     }
     return result;
   }
@@ -110,9 +130,20 @@ struct CpuTeam {
   }
 
  private:
+  /// `each` for work that may be done twice: the last register steps back, so there is no tail.
+  template <ColumnFunction F>
+  KEEL_INLINE void cover(F const& f) const {
+    if (A::width == 1 || end - begin < A::width) {
+      for (std::int64_t i = begin; i < end; ++i) f(CpuPlace<Scalar>{{i}});
+      return;
+    }
+    std::int64_t const last = end - A::width;
+    for (std::int64_t i = begin; i < end; i += A::width) f(CpuPlace<A>{{least(i, last)}});
+  }
+
   template <Element T>
   KEEL_INLINE void set(T* row, float value) const {
-    each([&](auto at) KEEL_DETAIL_INLINED { at.store(row, value); });
+    cover([&](auto at) KEEL_DETAIL_INLINED { at.store(row, value); });
   }
 };
 

@@ -104,6 +104,7 @@ struct Norm {
       auto values = team.read(x + row * cols);
       Frame<Centred> frame(team, values, pivot, width);
       auto const sums = team.template reduce<Centred ? 2 : 1, 0>([&](auto at) KEEL_DETAIL_INLINED {
+        at.expect(y + row * cols);
         auto d = frame(values(at));
         if constexpr (Centred) {
           return terms(d * d, d);
@@ -114,6 +115,7 @@ struct Norm {
       Moments<Centred> moments(Centred ? sums.lane[Centred ? 1 : 0] : 0.0F, sums.lane[0], width,
                                eps, frame.unit);
       team.each([&](auto at) KEEL_DETAIL_INLINED {
+        at.expect(x + (row + 1) * cols);
         auto normal = moments(frame(values(at)));
         if (Centred && bias != nullptr) {
           at.store(y + row * cols, math::fma(normal, weights(at), biases(at)));
@@ -163,6 +165,8 @@ struct NormBackward {
       auto grads = team.read(dy + row * cols);
       Frame<Centred> frame(team, values, pivot, width);
       auto const sums = team.template reduce<Centred ? 4 : 2, 0>([&](auto at) KEEL_DETAIL_INLINED {
+        at.expect(dx + row * cols);
+        at.expect(x + (row + 1) * cols);
         auto d = frame(values(at));
         auto g = grads(at) * weights(at);
         if constexpr (Centred) {
@@ -179,6 +183,7 @@ struct NormBackward {
           math::mul(math::fma(-moments.mean, level, math::div(sums.lane[1], width)), moments.rstd);
       float const rstd = math::mul(moments.rstd, frame.unit);
       team.each([&](auto at) KEEL_DETAIL_INLINED {
+        at.expect(dy + (row + 1) * cols);
         auto normal = moments(frame(values(at)));
         auto grad = grads(at);
         auto change = math::fma(normal, -slope, grad * weights(at) - level) * rstd;

@@ -27,14 +27,11 @@ inline constexpr float lowest_float = -0x1.fffffep127F;
 KEEL_HD KEEL_INLINE float minus_infinity() { return bit_cast<float>(opaque(0xff800000U)); }
 KEEL_HD KEEL_INLINE float quiet_nan() { return bit_cast<float>(opaque(0x7fc00000U)); }
 
-/// x itself, as it was rounded. The host's fast-math cannot regroup sums across a product.
+/// x itself, as it was rounded. The host's fast-math cannot regroup sums across its bits.
+KEEL_DETAIL_ANY_SPACE
 template <math::Value V>
 KEEL_HD KEEL_INLINE V settled(V x) {
-#if defined(__CUDA_ARCH__)
-  return x;
-#else
-  return x * 1.0F;
-#endif
+  return V(V::arithmetic::to_floats(V::arithmetic::to_words(x.floats)));
 }
 
 /// What some columns give to each of a pass's reductions.
@@ -74,7 +71,9 @@ struct Reductions {
 template <class T>
 concept RowItem = Element<T> || std::same_as<T, std::uint8_t>;
 
-/// A few neighbouring columns. It has `load(row)` and `store(row, value)`.
+/// A few neighbouring columns. It has `load(row)`, `store(row, value)` and `expect(row)`. The last
+/// is a hint, given by a pass that would leave the memory idle, that a later one needs those
+/// columns.
 template <class P>
 concept Place = math::Value<typename P::Value>;
 

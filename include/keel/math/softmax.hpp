@@ -48,8 +48,11 @@ struct MaskedSoftmax {
     float const top =
         team.template reduce<0, 1>([&](auto at) KEEL_DETAIL_INLINED { return terms(scores(at)); })
             .lane[0];
-    auto weights = team.keep(
-        [&](auto at) KEEL_DETAIL_INLINED { return exponential((scores(at) - top) * scale); });
+    auto weights = team.keep([&](auto at) KEEL_DETAIL_INLINED {
+      at.expect(y + row * mask.keys);
+      at.expect(x + (row + 1) * mask.keys);
+      return exponential((scores(at) - top) * scale);
+    });
     float const total =
         team.template reduce<1, 0>([&](auto at) KEEL_DETAIL_INLINED { return terms(weights(at)); })
             .lane[0];
@@ -82,12 +85,15 @@ struct MaskedSoftmaxBackward {
     auto weights = read_kept(team, y + row * mask.keys, kept, -1.0F);
     auto grads = team.read(dy + row * mask.keys);
     auto const products = [&](auto at) KEEL_DETAIL_INLINED {
+      at.expect(dx + row * mask.keys);
+      at.expect(y + (row + 1) * mask.keys);
       auto weight = weights(at);
       return terms(math::if_less(weight, 0.0F, 0.0F, weight * grads(at)));
     };
     float const mean = team.template reduce<1, 0>(products).lane[0];
     team.write(dx + row * mask.keys, mask.keys, kept.valid ? 0.0F : quiet_nan(),
                [&](auto at) KEEL_DETAIL_INLINED {
+                 at.expect(dy + (row + 1) * mask.keys);
                  auto weight = weights(at);
                  return math::if_less(weight, 0.0F, 0.0F, weight * (grads(at) - mean) * scale);
                });
