@@ -51,7 +51,7 @@ function(keel_gpt_test script case)
 endfunction()
 
 foreach(case IN ITEMS learns_in_each_precision follows_pytorch names_bad_input reads_token_files
-    padding_changes_no_token)
+    padding_changes_no_token learns_with_each_storage)
   keel_gpt_test(gpt ${case})
 endforeach()
 foreach(case IN ITEMS falls_back_from_damage reads_a_deepspeed_config recovers_when_asked)

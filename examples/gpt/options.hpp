@@ -37,6 +37,7 @@ struct TrainOptions {
   int sequence = 64;
   std::int64_t steps = 0;
   keel::AdamW rule;
+  std::string state;
   keel::AnyScale scale;
   keel::AnySchedule schedule;
   keel::AnyClip clip;

@@ -113,6 +113,11 @@ void read_policies(examples::Flags& flags, bool precision_given, TrainOptions& o
     check_output("--log", options.log, {config});
     apply_config(*config, given, precision_given, options);
   }
+  options.state = flags.choice("--state", {"fp32", "remainder", "stochastic"});
+  if (options.state != "fp32" && options.model.precision != "bf16") {
+    throw std::runtime_error("--state " + options.state + " needs --precision bf16, not " +
+                             options.model.precision);
+  }
   options.batch.micro = std::min(options.batch.micro, options.batch.samples);
   if (!config || given.has("--schedule")) options.schedule = schedule_of(flags, options.steps);
   bool const asked = given.has("--scale") || given.has("--initial-scale");

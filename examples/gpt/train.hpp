@@ -14,8 +14,8 @@ namespace gpt {
 
 /// Runs this rank's passes of one update. Sample s is the tokens from s * sequence on, and its
 /// targets are one further.
-template <keel::Element T, Machine M, keel::Backend B>
-void run_passes(Engine<B, T>& engine, Backward<T, M>& model, TrainOptions const& options) {
+template <keel::Element T, Machine M, keel::Backend B, keel::StatePolicy State>
+void run_passes(Engine<B, T, State>& engine, Backward<T, M>& model, TrainOptions const& options) {
   for (keel::MicroBatch const& batch : engine.micro_batches()) {
     Tokens inputs;
     Tokens targets;
@@ -29,8 +29,8 @@ void run_passes(Engine<B, T>& engine, Backward<T, M>& model, TrainOptions const&
   }
 }
 
-template <keel::Element T, Machine M, keel::Backend B>
-void run_steps(Engine<B, T>& engine, Backward<T, M>& model, TrainOptions const& options) {
+template <keel::Element T, Machine M, keel::Backend B, keel::StatePolicy State>
+void run_steps(Engine<B, T, State>& engine, Backward<T, M>& model, TrainOptions const& options) {
   std::optional<Progress> progress;
   if (engine.rank() == 0) progress.emplace(options, engine.attempts());
   std::int64_t const last = std::min(options.steps, options.stop_after);
@@ -59,8 +59,8 @@ void run_steps(Engine<B, T>& engine, Backward<T, M>& model, TrainOptions const& 
                 options.steps);
 }
 
-template <keel::Element T, Machine M, keel::RankGroup Comm>
-void train(M& machine, Comm const& comm, TrainOptions const& options) {
+template <keel::Element T, Machine M, keel::RankGroup Comm, keel::StatePolicy State>
+void train_with(M& machine, Comm const& comm, State state, TrainOptions const& options) {
   auto const micro = static_cast<int>(options.batch.micro);
   Weights<T> weights(options.model, false);
   Forward<T, M> forward(machine, options.model.config, weights, micro, options.sequence, true);
@@ -69,17 +69,11 @@ void train(M& machine, Comm const& comm, TrainOptions const& options) {
   // Divergence is always reported, but only --recover skips a finite step or goes back.
   keel::SpikeGuard spikes;
   if (!options.recover) spikes.warmup = std::numeric_limits<std::int64_t>::max();
-  Engine<decltype(machine.backend()), T> engine{machine.backend(),
-                                                weights.params,
-                                                comm,
-                                                options.sharding,
-                                                options.rule,
-                                                options.scale,
-                                                options.schedule,
-                                                options.clip,
-                                                options.batch,
-                                                Guards{spikes, {}},
-                                                options.recover ? keel::Recovery{} : no_recovery};
+  Engine<decltype(machine.backend()), T, State> engine{
+      machine.backend(), weights.params,     comm,
+      options.sharding,  options.rule,       state,
+      options.scale,     options.schedule,   options.clip,
+      options.batch,     Guards{spikes, {}}, options.recover ? keel::Recovery{} : no_recovery};
 
   if (engine.rank() == 0) {
     std::printf("%" PRId64 " parameters in %s, %zu tokens, %d rank(s)\n", weights.params.elements(),
@@ -93,6 +87,17 @@ void train(M& machine, Comm const& comm, TrainOptions const& options) {
   run_steps(engine, model, options);
   std::uint64_t const digest = engine.digest();
   if (engine.rank() == 0) std::printf("weights %016" PRIx64 "\n", digest);
+}
+
+template <keel::Element T, Machine M, keel::RankGroup Comm>
+void train(M& machine, Comm const& comm, TrainOptions const& options) {
+  if constexpr (std::same_as<T, keel::bfloat16>) {
+    if (options.state == "remainder")
+      return train_with<T>(machine, comm, keel::RemainderState{}, options);
+    if (options.state == "stochastic")
+      return train_with<T>(machine, comm, keel::StochasticState{}, options);
+  }
+  train_with<T>(machine, comm, keel::Fp32State{}, options);
 }
 
 }  // namespace gpt

@@ -22,6 +22,8 @@ constexpr char const* help = R"(Trains a GPT-2: [mpirun -n RANKS] train_gpt --te
   --zero 0|1|2|3              ZeRO stage (0)
   --reduction ordered|plain   with ordered, the last line depends on neither ranks nor stage
   --offload                   keep optimizer state on the host (CUDA)
+  --state fp32|remainder|stochastic
+                              how optimizer state is stored; the last two need bf16
   --scale headroom|dynamic    how the loss is scaled, by default in fp16 only
   --initial-scale X           (4096)
   --recover                   retry overflows, skip spikes, and roll back a divergence

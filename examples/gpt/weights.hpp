@@ -110,9 +110,9 @@ using Guards = keel::AnyOf<keel::SpikeGuard, keel::DivergenceGuard>;
 
 inline constexpr keel::Recovery no_recovery{{.budget = 0}, {.budget = 0}};
 
-/// The one engine type for each back end and precision: flags reach it as data.
-template <keel::Backend B, keel::Element T>
+/// The one engine type for each back end, precision and storage: other flags reach it as data.
+template <keel::Backend B, keel::Element T, keel::StatePolicy State = keel::Fp32State>
 using Engine = keel::Engine<B, T, keel::AdamW, keel::AnyScale, keel::AnySchedule, keel::AnyClip,
-                            Guards, keel::Recovery>;
+                            Guards, keel::Recovery, State>;
 
 }  // namespace gpt

@@ -52,6 +52,16 @@ def learns_in_each_precision(folder):
         assert abs(ends[precision] / ends["fp32"] - 1) < 0.02, ends
 
 
+def learns_with_each_storage(folder):
+    flags = [*TINY, "--steps", 60, "--lr", 0.01, "--precision", "bf16", "--state"]
+    full, *others = (losses(folder, *flags, state) for state in ("fp32", "remainder", "stochastic"))
+    for curve in others:
+        assert abs(sum(curve[-10:]) / sum(full[-10:]) - 1) < 0.01, (curve, full)
+    assert others[1] != full
+    error = run("train_gpt", "--text", ENGLISH, "--state", "stochastic", status=1)
+    assert "needs --precision bf16, not fp16" in error, error
+
+
 def follows_pytorch(folder):
     flags = ["--weights", small_gpt2(folder), "--sequence", 16, "--global-batch", 3, "--in-order"]
     flags += ["--steps", 4, "--lr", 0.01, "--schedule", "constant", "--precision", "fp32"]

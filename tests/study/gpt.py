@@ -1,6 +1,6 @@
 """Many-seed runs of train_gpt.
 
-Usage: gpt.py TRAIN_GPT TEXT scales|healthy
+Usage: gpt.py TRAIN_GPT TEXT scales|healthy|states
 """
 
 import json
@@ -47,9 +47,8 @@ def scales():
         low = train("--steps", 50, "--scale", scale, "--initial-scale", 1)
         first = next(step["step"] for step in high if step["applied"])
         top = max(low, key=lambda step: step["loss_scale"])
-        print(
-            f"{scale}: {first - 1} skips from 2^32; from 1, {top['loss_scale']} at step {top['step']}"
-        )
+        climb = f"{top['loss_scale']} at step {top['step']}"
+        print(f"{scale}: {first - 1} skips from 2^32; from 1, {climb}")
         assert scale == "dynamic" or (first <= 5 and top["loss_scale"] >= 1024)
 
 
@@ -60,6 +59,18 @@ def healthy():
     counts = {cause: causes.count(cause) for cause in set(causes)}
     print(f"{len(runs)} runs of 400 steps: {rollbacks} rollbacks; causes: {counts}")
     assert rollbacks == 0
+
+
+def states():
+    means = {}
+    for state in ("fp32", "remainder", "stochastic"):
+        flags = ["--steps", 1000, "--precision", "bf16", "--state", state, "--seed"]
+        runs = [train(*flags, seed) for seed in (1, 2, 3)]
+        ends = [statistics.mean(step["loss"] for step in steps[-100:]) for steps in runs]
+        means[state] = statistics.mean(ends)
+        gap = means[state] / means["fp32"] - 1
+        print(f"{state}: {', '.join(f'{end:.4f}' for end in ends)}; mean {gap:+.2%}", flush=True)
+        assert abs(gap) < 0.01
 
 
 if __name__ == "__main__":
