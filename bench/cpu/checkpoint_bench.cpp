@@ -84,4 +84,5 @@ int main(int argc, char** argv) {
   std::printf("A save and a load of %.0f MB raise the peak of memory by %.1f MB\n", bytes / 1e6,
               extra);
   fs::remove_all(scratch());
+  return 0;
 }

@@ -103,4 +103,5 @@ int main(int argc, char** argv) {
   }
   engines.clear();
   MPI_Finalize();
+  return 0;
 }

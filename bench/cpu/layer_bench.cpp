@@ -1,4 +1,3 @@
-#include <chrono>
 #include <deque>
 #include <string>
 
@@ -42,12 +41,6 @@ void move_bytes(int threads, bfloat16* to, bfloat16 const* a, bfloat16 const* b,
   }
 }
 
-double wall_seconds(bench::Work const& work) {
-  auto const start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
-
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -58,8 +51,9 @@ int main(int argc, char** argv) {
   std::deque<bench::LayerSubject<keel::Cpu>> subjects;
   for (int const threads : {1, 2}) {
     subjects.emplace_back(keel::Cpu{.threads = threads}, count)
-        .compare_all("/threads:" + std::to_string(threads), wall_seconds,
+        .compare_all("/threads:" + std::to_string(threads), bench::wall_seconds,
                      std::bind_front(move_bytes, threads));
   }
   benchmark::RunSpecifiedBenchmarks();
+  return 0;
 }

@@ -2,13 +2,12 @@
 
 #include <cstdint>
 
-#include <keel/keel.hpp>
+#include "support/arrays.hpp"
 
-// Loops that move a pass's bytes in the widest registers, with no arithmetic. `volatile` keeps the
-// compiler from dropping a load, or the store of a value that was just loaded.
+// Loops that move a pass's bytes in the widest registers, with no arithmetic, and prefetch as far
+// ahead as keel does. `volatile` keeps the compiler from dropping a load, or the store of a value
+// that was just loaded.
 namespace bench {
-
-using Arrays = keel::UpdateTensor<keel::bfloat16>;
 
 /// The loops take whole blocks of this many elements.
 inline constexpr std::int64_t block = 32;
@@ -28,8 +27,9 @@ struct Register<64> {
   using type = char __attribute__((vector_size(64), may_alias));
 };
 
+template <keel::StatePolicy State>
 struct SameBytes {
-  Arrays arrays;
+  Arrays<State> arrays;
   std::int64_t begin;
   std::int64_t end;
   bool update;  ///< Whether to move the update's bytes, or only to read the gradients.
@@ -42,39 +42,55 @@ struct SameBytes {
     auto const* const last = reinterpret_cast<R const volatile*>(arrays.grads + end);
     if (!update) {
       for (; grads != last; grads += 64 / bytes) {
+        ahead(grads, 4096);
         for (int i = 0; i < 64 / bytes; ++i) [[maybe_unused]]
           R const value = grads[i];
       }
       return;
     }
-    auto* weights = reinterpret_cast<R volatile*>(arrays.weights + begin);
-    auto* master = reinterpret_cast<R volatile*>(arrays.master + begin);
-    auto* first = reinterpret_cast<R volatile*>(arrays.slots[0] + begin);
-    auto* second = reinterpret_cast<R volatile*>(arrays.slots[1] + begin);
-    for (; grads != last; ++grads, ++weights) {
-      for (int i = 0; i < 2; ++i, ++master, ++first, ++second) {
-        R const w = *master;
-        R const m = *first;
-        R const v = *second;
-        *master = w;
-        *first = m;
-        *second = v;
+    Arrays<State> const a = arrays;
+    for (std::int64_t i = begin; grads != last; ++grads, i += bytes / 2) {
+      if constexpr (!std::same_as<State, keel::StochasticState>) rewrite<bytes>(a.master + i);
+      rewrite<bytes>(a.slots[0] + i);
+      rewrite<bytes>(a.slots[1] + i);
+      ahead(grads, 512);
+      R const gradient = *grads;
+      if constexpr (std::same_as<State, keel::Fp32State>) {
+        ahead(a.weights + i, 512);
+        *reinterpret_cast<R volatile*>(a.weights + i) = gradient;
+      } else {
+        rewrite<bytes>(a.weights + i);
       }
-      R const g = *grads;
-      *weights = g;
+    }
+  }
+
+  KEEL_INLINE static void ahead(void const volatile* data, std::ptrdiff_t bytes) {
+    keel::detail::prefetch(const_cast<void const*>(data), bytes);
+  }
+
+  /// Reads and writes as many elements as a register holds gradients.
+  template <int Bytes, keel::Element T>
+  KEEL_INLINE static void rewrite(T* data) {
+    using R = typename Register<Bytes>::type;
+    KEEL_DETAIL_UNROLL
+    for (std::size_t i = 0; i < sizeof(T) / 2; ++i) {
+      ahead(data, static_cast<std::ptrdiff_t>(256 * sizeof(T) + i * Bytes));
+      R const value = reinterpret_cast<R volatile*>(data)[i];
+      reinterpret_cast<R volatile*>(data)[i] = value;
     }
   }
 };
 
-inline void move_same_bytes(Arrays const& arrays, int threads, bool update) {
+template <keel::StatePolicy State>
+void move_same_bytes(Arrays<State> const& arrays, int threads, bool update) {
   keel::Isa const isa = keel::select_isa();
   std::int64_t const blocks = arrays.count / block;
 #if defined(_OPENMP)
 #pragma omp parallel for num_threads(threads)
 #endif
   for (int share = 0; share < threads; ++share) {
-    keel::detail::dispatch(isa, SameBytes{arrays, blocks * share / threads * block,
-                                          blocks * (share + 1) / threads * block, update});
+    keel::detail::dispatch(isa, SameBytes<State>{arrays, blocks * share / threads * block,
+                                                 blocks * (share + 1) / threads * block, update});
   }
 }
 

@@ -1,27 +1,130 @@
-#include <deque>
 #include <string>
 
 #include "cpu/same_bytes.hpp"
 #include "support/subject.hpp"
+
+namespace {
+
+using bench::Subject;
+using keel::Cpu;
+
+template <class S>
+concept Stepping = requires(S const subject) { subject.never_skipped(); };
+
+void measure_steps(benchmark::State& state, bench::Pair const& pair,
+                   Stepping auto const&... subjects) {
+  bench::measure(state, bench::wall_seconds, pair);
+  if (!(subjects.never_skipped() && ...)) state.SkipWithError("a step was skipped");
+}
+
+/// Each pass beside a loop that only moves its bytes.
+template <keel::StatePolicy State>
+void add_passes(std::string const& suffix, int threads, std::int64_t count) {
+  auto const size = static_cast<double>(count);
+  auto const add = [=](std::string const& name, bool reads, bool updates) {
+    bench::add(name + suffix, [=](benchmark::State& state) {
+      Subject<Cpu, State> subject({.threads = threads}, count);
+      auto const ours = [&] {
+        if (reads && updates) return subject.step();
+        reads ? subject.statistics() : subject.update();
+      };
+      auto const moved = [&] {
+        if (reads) bench::move_same_bytes(subject.arrays(), threads, false);
+        if (updates) bench::move_same_bytes(subject.arrays(), threads, true);
+      };
+      double const bytes = (reads ? 2 : 0) + (updates ? bench::update_bytes<State> : 0);
+      measure_steps(state, {bytes * size, ours, moved}, subject);
+    });
+  };
+  if (std::same_as<State, keel::Fp32State>) {
+    add("reduction", true, false);
+    add("adamw", false, true);
+  }
+  add(std::string("step/") + State::name(), true, true);
+}
+
+struct Model {
+  Cpu cpu;
+  std::int64_t count;
+  std::int64_t tensors = 1;
+};
+
+/// One step beside another, for each parameter.
+void add_steps(std::string const& name, Model model, Model baseline, int rounds = 21) {
+  auto const run = [=](benchmark::State& state) {
+    Subject<Cpu> ours(model.cpu, model.count, model.tensors);
+    Subject<Cpu> other(baseline.cpu, baseline.count);
+    auto const size = static_cast<double>(model.count);
+    measure_steps(state,
+                  {30 * size, [&] { ours.step(); }, [&] { other.step(); },
+                   static_cast<double>(baseline.count) / size},
+                  ours, other);
+  };
+  bench::add(name, run, rounds);
+}
+
+/// A step beside as much work on arrays that stay in cache. At 1, only arithmetic limits it.
+template <keel::StatePolicy State>
+void add_in_cache(std::int64_t count) {
+  bench::add(std::string("beside_cached/") + State::name(), [=](benchmark::State& state) {
+    constexpr std::int64_t small = 1 << 15;
+    Subject<Cpu, State> subject({.threads = 1}, count);
+    Subject<Cpu, State> cached({.threads = 1}, small);
+    auto const steps = [&] {
+      for (std::int64_t done = 0; done < count; done += small) cached.step();
+    };
+    double const bytes = (2 + bench::update_bytes<State>)*static_cast<double>(count);
+    measure_steps(state, {bytes, [&] { subject.step(); }, steps}, subject, cached);
+  });
+}
+
+/// What the verdict costs: a step beside its two kernels alone. A time in milliseconds for a
+/// thousand `repeats` reads as microseconds a step.
+template <keel::OverflowDetector Detector>
+void add_verdict(std::string const& name, std::int64_t count, int repeats = 1) {
+  bench::add(name, [=](benchmark::State& state) {
+    Subject<Cpu, keel::Fp32State, Detector> subject({.threads = 1}, count);
+    auto const steps = [&] {
+      for (int i = 0; i < repeats; ++i) subject.step();
+    };
+    auto const kernels = [&] {
+      for (int i = 0; i < repeats; ++i) {
+        subject.statistics();
+        subject.update();
+      }
+    };
+    measure_steps(state, {30 * static_cast<double>(count * repeats), steps, kernels}, subject);
+  });
+}
+
+}  // namespace
 
 int main(int argc, char** argv) {
   benchmark::Initialize(&argc, argv);
   std::int64_t const count = bench::parameter_count(std::int64_t{64} << 20);
   benchmark::AddCustomContext(
       "keel", std::to_string(count) + " bf16 parameters, " + name_of(keel::select_isa()));
-  std::deque<bench::Subject<keel::Cpu>> subjects;
   for (int const threads : {1, 2}) {
-    auto& subject = subjects.emplace_back(keel::Cpu{.threads = threads}, count);
-    subject.compare_all(
-        "/threads:" + std::to_string(threads), bench::wall_seconds,
-        [&subject, threads] { bench::move_same_bytes(subject.arrays(), threads, false); },
-        [&subject, threads] { bench::move_same_bytes(subject.arrays(), threads, true); });
+    std::string const suffix = "/threads:" + std::to_string(threads);
+    Cpu const cpu{.threads = threads};
+    add_passes<keel::Fp32State>(suffix, threads, count);
+    add_passes<keel::RemainderState>(suffix, threads, count);
+    add_passes<keel::StochasticState>(suffix, threads, count);
+    if (is_supported(keel::Isa::avx512)) {
+      add_steps("avx2_beside_avx512" + suffix, {{threads, keel::Isa::avx2}, count},
+                {{threads, keel::Isa::avx512}, count});
+    }
+    for (std::int64_t const each : {std::int64_t{1000}, count / 10'000}) {
+      add_steps("10000_tensors_of_" + std::to_string(each) + suffix, {cpu, each * 10'000, 10'000},
+                {cpu, each * 10'000});
+    }
+    add_steps("ten_times_the_size" + suffix, {cpu, 10 * count}, {cpu, count}, 5);
   }
-  subjects.front().compare_verdict("verdict/default", bench::wall_seconds);
-  bench::Subject<keel::Cpu, keel::AnyOf<keel::SpikeGuard, keel::DivergenceGuard>> guarded(
-      keel::Cpu{.threads = 1}, count);
-  guarded.compare_verdict("verdict/guards", bench::wall_seconds);
+  add_in_cache<keel::Fp32State>(count);
+  add_in_cache<keel::StochasticState>(count);
+  add_verdict<keel::NonFinite>("1000_steps_of_1000", 1000, 1000);
+  add_verdict<keel::NonFinite>("verdict/default", count);
+  add_verdict<keel::AnyOf<keel::SpikeGuard, keel::DivergenceGuard>>("verdict/guards", count);
   benchmark::RunSpecifiedBenchmarks();
-  if (!guarded.never_skipped()) return 1;
-  return std::ranges::all_of(subjects, &bench::Subject<keel::Cpu>::never_skipped) ? 0 : 1;
+  return 0;
 }

@@ -46,3 +46,16 @@ install_for_release() {
   install_toolchain catch2 libbenchmark-dev nlohmann-json3-dev libopenmpi-dev openmpi-bin \
     libopenblas-dev libxxhash-dev python3 procps
 }
+
+install_for_lint() {
+  install_packages clang-format-19 clang-tidy-19 libomp-19-dev shellcheck python3-venv
+}
+
+# install_peers PACKAGE...: installs Python packages in $peers, where they are kept out of CI's way.
+peers=${KEEL_PEERS:-build/peers}
+install_peers() {
+  [[ -x $peers/bin/python ]] || { install_packages python3-venv && python3 -m venv "$peers"; }
+  [[ $("$peers/bin/pip" show --quiet "$@" 2>&1) == *'not found'* ]] || return 0
+  echo "Installing into $peers: $*"
+  "$peers/bin/pip" install --quiet --no-compile "$@"
+}
