@@ -1,36 +1,62 @@
-// Runs one profiled step, for check_counts.py: step_traffic TENSORS ELEMENTS_EACH ZERO_GRADS
+// Runs one profiled step, for check_counts.py: step_traffic STATE TENSORS ELEMENTS_EACH ZERO_GRADS
 
 #include <cuda_profiler_api.h>
-#include <thrust/device_vector.h>
 
 #include <iostream>
 #include <string>
+#include <vector>
 
 #include <keel/keel.cuh>
 
-int main(int argc, char** argv) {
-  if (argc != 4) {
-    std::cerr << "usage: step_traffic TENSORS ELEMENTS_EACH ZERO_GRADS\n";
-    return 2;
+namespace {
+
+keel::Cuda const cuda{cudaStreamPerThread};
+
+template <keel::Element T>
+struct Filled : keel::detail::Buffer<keel::Cuda> {
+  Filled(std::size_t count, T value)
+      : Buffer(keel::detail::Device<keel::Cuda>(cuda), count * sizeof(T),
+               keel::detail::Lifetime::state) {
+    keel::detail::Device<keel::Cuda>(cuda).upload(data(), std::vector(count, value).data(),
+                                                  bytes());
   }
-  std::size_t const tensors = std::stoul(argv[1]);
-  std::size_t const count = std::stoul(argv[2]);
-  thrust::device_vector<keel::half> weights(tensors * count, keel::half(1));
-  thrust::device_vector<keel::half> grads(tensors * count, keel::half(0.5));
-  thrust::device_vector<float> loss(1, 2);
-  keel::Parameters<keel::half> params;
-  for (std::size_t i = 0; i < tensors; ++i) {
-    params.add(std::to_string(i), weights.data().get() + i * count, grads.data().get() + i * count,
-               count);
-  }
-  keel::Optimizer opt{keel::Cuda{cudaStreamPerThread},
+  T* at(std::size_t index) const { return static_cast<T*>(data()) + index; }
+};
+
+template <keel::Element T, keel::StatePolicy State>
+int profile(std::size_t tensors, std::size_t count, bool zero_grads) {
+  Filled<T> const weights(tensors * count, 1);
+  Filled<T> const grads(tensors * count, 0.5);
+  Filled<float> const loss(1, 2);
+  keel::Parameters<T> params;
+  for (std::size_t i = 0; i < tensors; ++i)
+    params.add(std::to_string(i), weights.at(i * count), grads.at(i * count), count);
+  keel::Optimizer opt{cuda,
                       params,
+                      State{},
                       keel::DynamicScale{},
                       keel::ClipNorm{},
                       keel::CosineDecay{.total = 10},
-                      keel::Options{.zero_grads = argv[3][0] == '1'}};
+                      keel::Options{.zero_grads = zero_grads}};
   cudaProfilerStart();
-  opt.step_async(loss.data().get());
+  opt.step_async(loss.at(0));
   cudaProfilerStop();
+#if defined(BARE_KERNELS)
+  keel::update_async(cuda, keel::AdamW{}, keel::UpdateTensor<T, T, State>{});
+#endif
   return opt.report().applied() ? 0 : 1;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  if (argc != 5) {
+    std::cerr << "usage: step_traffic STATE TENSORS ELEMENTS_EACH ZERO_GRADS\n";
+    return 2;
+  }
+  std::string const state = argv[1];
+  auto run = profile<keel::half, keel::Fp32State>;
+  if (state == "remainder") run = profile<keel::bfloat16, keel::RemainderState>;
+  if (state == "stochastic") run = profile<keel::bfloat16, keel::StochasticState>;
+  return run(std::stoul(argv[2]), std::stoul(argv[3]), argv[4][0] == '1');
 }
