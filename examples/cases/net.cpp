@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <numeric>
 #include <random>
+#include <utility>
 
 #include <keel/policy/dataset.hpp>
 
@@ -58,7 +59,7 @@ struct Norm {
   Values y;
   Values inverse;  ///< Of each row's deviation.
 
-  explicit Norm(Values const& x) : y(x) {
+  explicit Norm(Values x) : y(std::move(x)) {
     for (auto row = y.begin(); row != y.end(); row += width) {
       float const mean = std::accumulate(row, row + width, 0.0F) / width;
       std::for_each(row, row + width, [&](float& value) { value -= mean; });

@@ -41,11 +41,11 @@ TEST_CASE("a locked batch is the same size on any cluster") {
       ++ranks[keel::plan_window(policy, 0, world, rank).share_samples()];
     return ranks;
   };
-  using Counts = std::map<std::int64_t, int>;
-  CHECK((ranks_by_share(64) == Counts{{8, 64}}));
-  CHECK((ranks_by_share(96) == Counts{{6, 32}, {5, 64}}));
-  CHECK((ranks_by_share(128) == Counts{{4, 128}}));
-  CHECK((ranks_by_share(1024) == Counts{{1, 512}, {0, 512}}));
+  using Tallies = std::map<std::int64_t, int>;
+  CHECK((ranks_by_share(64) == Tallies{{8, 64}}));
+  CHECK((ranks_by_share(96) == Tallies{{6, 32}, {5, 64}}));
+  CHECK((ranks_by_share(128) == Tallies{{4, 128}}));
+  CHECK((ranks_by_share(1024) == Tallies{{1, 512}, {0, 512}}));
   CHECK(idle_warning(keel::plan_window(policy, 0, 64), 64).empty());
   check_mentions(idle_warning(keel::plan_window(policy, 0, 1024), 1024),
                  {"512 of 1024 ranks are idle", "1, 2, 4, 8, 16, 32, 64, 128, 256, 512"});

@@ -21,7 +21,7 @@ TEST_CASE("occasional NaN losses are blamed on the forward pass and cost no scal
   };
   run(true);
   // Seeing one bit, as DeepSpeed does, the eighteenth overflow ends the run.
-  CHECK(error_of([&] { run(false); }).report().attempts == 18 * 30);
+  CHECK(error_of([&] { run(false); }).report().attempts == std::int64_t{18} * 30);
 }
 
 TEST_CASE("a gradient that is NaN at every scale ends the run and says so") {

@@ -141,11 +141,10 @@ TEST_CASE("a batch that no scale mends costs no more scale with retries than wit
 
   Watched<keel::Recovery> hopeless{backend(), model.params, keel::DeepSpeedScale{},
                                    keel::Recovery{.rollback = no_rollback}};
-  CHECK(error_of([&] {
-          for (int i = 0; i < 1000; ++i) hopeless.step(1);
-        })
-            .report()
-            .attempts == 18);
+  auto const run_on = [&] {
+    for (int i = 0; i < 1000; ++i) hopeless.step(1);
+  };
+  CHECK(error_of(run_on).report().attempts == 18);
 }
 
 TEST_CASE("gradients that need a scale below 1 are retried") {
