@@ -24,6 +24,7 @@ class Case:
     second: Any = None
     extra: Any = None
     targets: Any = None
+    expected: Any = None
 
 
 def softmax_cases(dtype: Any) -> Iterator[Case]:
@@ -46,9 +47,15 @@ def norm_cases(dtype: Any) -> Iterator[Case]:
     yield Case(
         "layer_norm", lambda: functional.layer_norm(x, [WIDTH], weight, bias), x, None, extra
     )
-    _, mean, rstd = aten.native_layer_norm(x, [WIDTH], weight, bias, 1e-5)
-    saved = (dy, x, [WIDTH], mean, rstd, weight, bias, [True] * 3)
-    yield Case("layer_norm_backward", lambda: aten.native_layer_norm_backward(*saved), dy, x, extra)
+
+    def backward(dy: Any, x: Any, weight: Any, bias: Any) -> Work:
+        _, mean, rstd = aten.native_layer_norm(x, [WIDTH], weight, bias, 1e-5)
+        saved = (dy, x, [WIDTH], mean, rstd, weight, bias, [True] * 3)
+        return partial(aten.native_layer_norm_backward, *saved)
+
+    # PyTorch's weight gradients are 4% off in bf16, so its fp32 kernel gives the expected values.
+    exact = backward(dy.float(), x.float(), weight.float(), bias.float())()
+    yield Case("layer_norm_backward", backward(dy, x, weight, bias), dy, x, extra, expected=exact)
     yield Case("rms_norm", lambda: functional.rms_norm(x, [WIDTH], weight, 1e-5), x, None, extra)
     inputs = [x.clone().requires_grad_(), weight.clone().requires_grad_()]
     y = functional.rms_norm(inputs[0], [WIDTH], inputs[1], 1e-5)
@@ -85,7 +92,7 @@ def compare(library: Library, case: Case, all_threads: list[int], rounds: int) -
 
     loss = torch.tensor(ours())
     tolerance = 1e-5 if out.dtype == torch.float32 else 2e-2
-    theirs = case.theirs()
+    theirs = case.expected or case.theirs()
     results = [loss if case.name == "cross_entropy" else out]
     expected = list(theirs) if isinstance(theirs, tuple) else [theirs]
     results += [case.extra[1 + i] for i in range(1, len(expected))]  # The weights' gradients.
