@@ -1,5 +1,5 @@
-# With MISUSE defined, each file must fail to compile with every one of its messages, which say what to
-# change. Without it policies.cpp is built as usual, which shows that only the misuse is at fault.
+# Each file must fail to compile with every one of its messages, which say what to change. Without
+# MISUSE policies.cpp is built as usual, which shows that only the misuse is at fault.
 
 function(keel_must_not_compile source)
   if(source MATCHES "\\.cu$")

@@ -1,10 +1,6 @@
 #include <keel/keel.cuh>
 
-#if defined(MISUSE)
-#define MARK
-#else
-#define MARK KEEL_HD
-#endif
+// Each policy lacks KEEL_HD on one member.
 
 struct Rule {
   double lr = 1;
@@ -14,19 +10,19 @@ struct Rule {
   KEEL_HD Coefficients prepare(keel::RuleStep step) const { return static_cast<float>(step.lr); }
 
   template <keel::math::Value V>
-  MARK static void apply(Coefficients rate, V& weight, V grad, V* /*slot*/) {
+  static void apply(Coefficients rate, V& weight, V grad, V* /*slot*/) {
     weight -= rate * grad;
   }
 };
 
 struct Clip {
-  MARK double clip_factor(keel::StepFacts const& /*facts*/) const { return 1; }
+  double clip_factor(keel::StepFacts const& /*facts*/) const { return 1; }
 };
 
 struct Detector {
   struct State {};
   static State start() { return {}; }
-  MARK keel::Cause inspect(State /*state*/, keel::StepFacts const& /*facts*/) const { return {}; }
+  keel::Cause inspect(State /*state*/, keel::StepFacts const& /*facts*/) const { return {}; }
 };
 
 void step(cudaStream_t stream, keel::Parameters<float> const& params) {
