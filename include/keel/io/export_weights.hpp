@@ -125,9 +125,9 @@ class WeightsWriter {
         attempt([&] {
           values.resize(static_cast<std::size_t>(part.count));
           // Rounding a master again could break a tie the other way than the model's weight did.
-          options_.dtype == part.master.type&& part.master.type == part.weights.type
-              ? state_.read(part, part.weights, values)
-              : state_.read_weights(part, values);
+          bool const as_stored =
+              options_.dtype == part.master.type && part.master.type == part.weights.type;
+          as_stored ? state_.read(part, part.weights, values) : state_.read_weights(part, values);
           check_range(part, values);
           auto const bytes = encode(options_.dtype, values);
           label = {positions_.at(names_[part.tensor]) + part.offset * size_of(options_.dtype),

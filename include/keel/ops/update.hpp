@@ -24,16 +24,16 @@ struct UpdateTensor {
   std::int64_t count = 0;
   /// Only where `State` keeps one: an fp32 weight is its own master. Remainders start as zeros.
   typename State::template Master<bfloat16>* master = nullptr;
-  std::array<typename State::Slot*, max_slots> slots =
-      {};  ///< As many as the rule uses, zero before step 1.
+  /// As many as the rule uses, zero before step 1.
+  std::array<typename State::Slot*, max_slots> slots = {};
 };
 
 struct UpdateOptions {
   std::int64_t step = 1;       ///< Updates of these tensors, this one included.
   double grad_multiplier = 1;  ///< Applied to gradients first: unscaling times clipping.
   bool zero_grads = false;
-  std::int64_t seed =
-      0;  ///< With `step` and an element's place in the call, it decides stochastic rounding.
+  /// With `step` and an element's place in the call, it decides stochastic rounding.
+  std::int64_t seed = 0;
 };
 
 /// What an update could not store as computed.
