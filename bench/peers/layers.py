@@ -80,6 +80,9 @@ def logit_cases(dtype: Any) -> Iterator[Case]:
     )
 
 
+GROUPS = {"softmax": softmax_cases, "norms": norm_cases, "logits": logit_cases}
+
+
 def compare(library: Library, case: Case, all_threads: list[int], rounds: int) -> None:
     out = torch.empty_like(case.first)
     arrays = (out, case.first, case.second, case.extra, case.targets)
@@ -111,6 +114,7 @@ def main() -> None:
     parser.add_argument("library")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--only", choices=GROUPS)
     options = parser.parse_args()
     keep_freed_memory()
     torch.manual_seed(1)
@@ -118,8 +122,8 @@ def main() -> None:
         f"keel's time and its speed beside PyTorch {torch.__version__}, threads {options.threads}"
     )
     for dtype in (torch.bfloat16, torch.float32):
-        for cases in (softmax_cases, norm_cases, logit_cases):
-            for case in cases(dtype):
+        for group in [options.only] if options.only else GROUPS:
+            for case in GROUPS[group](dtype):
                 compare(Library(options.library), case, options.threads, options.rounds)
 
 

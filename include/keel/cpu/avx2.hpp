@@ -15,8 +15,14 @@ namespace keel::detail {
 
 struct Avx2 {
   static constexpr int width = 8;
-  using V = Floats<width>;
-  using W = Words<width>;
+  union V {
+    __m256_u whole;
+    float lane[width];
+  };
+  union W {
+    __m256i_u whole;
+    std::uint32_t lane[width];
+  };
 
   /// Compiles all that `task` does for this instruction set.
   template <std::invocable<Avx2> Task>
@@ -70,7 +76,13 @@ struct Avx2 {
   KEEL_AVX2 static V load(float const* from) { return out(_mm256_loadu_ps(from)); }
   KEEL_AVX2 static V load(half const* from) { return out(_mm256_cvtph_ps(load16(from))); }
   KEEL_AVX2 static V load(bfloat16 const* from) {
-    return out(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load16(from)), 16));
+    // A load can fill both halves, and then one shuffle does the rest.
+    __m256i const places = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, -1,
+                                             0x0908, -1, 0x0b0a, -1, 0x0d0c, -1, 0x0f0e);
+    return out(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load16(from)), places));
+  }
+  KEEL_AVX2 static V load_bytes(std::uint8_t const* from) {
+    return out(_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))));
   }
 
   KEEL_AVX2 static void store(float* to, V x) { _mm256_storeu_ps(to, in(x)); }
@@ -86,21 +98,11 @@ struct Avx2 {
   KEEL_AVX2 static void store_upper(bfloat16* to, W x) { store_upper_halves(to, in(x)); }
 
  private:
-  KEEL_AVX2 static __m256 in(V const& x) { return _mm256_loadu_ps(x.lane); }
-  KEEL_AVX2 static V out(__m256 x) {
-    V result;
-    _mm256_storeu_ps(result.lane, x);
-    return result;
-  }
+  KEEL_AVX2 static __m256 in(V const& x) { return x.whole; }
+  KEEL_AVX2 static V out(__m256 x) { return {x}; }
   KEEL_AVX2 static V out(__m256i x) { return out(_mm256_castsi256_ps(x)); }
-  KEEL_AVX2 static __m256i in(W const& x) {
-    return _mm256_loadu_si256(reinterpret_cast<__m256i const*>(x.lane));
-  }
-  KEEL_AVX2 static W out_words(__m256i x) {
-    W result;
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(result.lane), x);
-    return result;
-  }
+  KEEL_AVX2 static __m256i in(W const& x) { return x.whole; }
+  KEEL_AVX2 static W out_words(__m256i x) { return {x}; }
 
   /// Stops the compiler from contracting a product, or from assuming that a value is finite.
   KEEL_AVX2 static __m256 sealed(__m256 x) {
@@ -120,8 +122,8 @@ struct Avx2 {
     return _mm256_add_epi32(_mm256_add_epi32(bits(x), bias), odd);
   }
   KEEL_AVX2 static void store_upper_halves(void* to, __m256i x) {
-    x = _mm256_srli_epi32(x, 16);
-    store16(to, _mm_packus_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1)));
+    x = _mm256_shuffle_epi8(x, _mm256_set1_epi64x(0x0f0e0b0a07060302));
+    store16(to, _mm256_castsi256_si128(_mm256_permute4x64_epi64(x, 0x08)));
   }
   KEEL_AVX2 static __m128i load16(void const* from) {
     return _mm_loadu_si128(static_cast<__m128i const*>(from));

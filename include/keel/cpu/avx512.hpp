@@ -17,8 +17,14 @@ namespace keel::detail {
 /// warns of uninitialised values inside the unmasked intrinsics.
 struct Avx512 {
   static constexpr int width = 16;
-  using V = Floats<width>;
-  using W = Words<width>;
+  union V {
+    __m512_u whole;
+    float lane[width];
+  };
+  union W {
+    __m512i_u whole;
+    std::uint32_t lane[width];
+  };
 
   /// Compiles all that `task` does for this instruction set.
   template <std::invocable<Avx512> Task>
@@ -83,6 +89,10 @@ struct Avx512 {
   KEEL_AVX512 static V load(bfloat16 const* from) {
     return out(_mm512_maskz_slli_epi32(all, _mm512_maskz_cvtepu16_epi32(all, load16(from)), 16));
   }
+  KEEL_AVX512 static V load_bytes(std::uint8_t const* from) {
+    __m128i const bytes = _mm_loadu_si128(reinterpret_cast<__m128i const*>(from));
+    return out(_mm512_maskz_cvtepi32_ps(all, _mm512_maskz_cvtepu8_epi32(all, bytes)));
+  }
 
   KEEL_AVX512 static void store(float* to, V x) { _mm512_storeu_ps(to, in(x)); }
   KEEL_AVX512 static void store(half* to, V x) {
@@ -99,19 +109,11 @@ struct Avx512 {
  private:
   static constexpr __mmask16 all = 0xffff;
 
-  KEEL_AVX512 static __m512 in(V const& x) { return _mm512_loadu_ps(x.lane); }
-  KEEL_AVX512 static V out(__m512 x) {
-    V result;
-    _mm512_storeu_ps(result.lane, x);
-    return result;
-  }
+  KEEL_AVX512 static __m512 in(V const& x) { return x.whole; }
+  KEEL_AVX512 static V out(__m512 x) { return {x}; }
   KEEL_AVX512 static V out(__m512i x) { return out(_mm512_castsi512_ps(x)); }
-  KEEL_AVX512 static __m512i in(W const& x) { return _mm512_loadu_si512(x.lane); }
-  KEEL_AVX512 static W out_words(__m512i x) {
-    W result;
-    _mm512_storeu_si512(result.lane, x);
-    return result;
-  }
+  KEEL_AVX512 static __m512i in(W const& x) { return x.whole; }
+  KEEL_AVX512 static W out_words(__m512i x) { return {x}; }
 
   /// Stops the compiler from contracting a product, or from assuming that a value is finite.
   KEEL_AVX512 static __m512 sealed(__m512 x) {
@@ -128,8 +130,9 @@ struct Avx512 {
     return _mm512_and_si512(bits(x), words(magnitude_mask));
   }
   KEEL_AVX512 static __m512i rounded(V const& x) {
-    __m512i const odd = _mm512_and_si512(upper_halves(bits(x)), words(1));
-    return _mm512_add_epi32(_mm512_add_epi32(bits(x), words(0x7fff)), odd);
+    __mmask16 const odd = _mm512_test_epi32_mask(bits(x), words(0x10000));
+    return _mm512_mask_add_epi32(_mm512_add_epi32(bits(x), words(0x7fff)), odd, bits(x),
+                                 words(0x8000));
   }
   KEEL_AVX512 static void store_upper_halves(void* to, __m512i x) {
     store16(to, _mm512_maskz_cvtepi32_epi16(all, upper_halves(x)));

@@ -14,8 +14,14 @@ namespace keel::detail {
 
 struct Neon {
   static constexpr int width = 4;
-  using V = Floats<width>;
-  using W = Words<width>;
+  union V {
+    float32x4_t whole;
+    float lane[width];
+  };
+  union W {
+    uint32x4_t whole;
+    std::uint32_t lane[width];
+  };
 
   template <std::invocable<Neon> Task>
   __attribute__((flatten)) static void run(Task const& task) {
@@ -33,7 +39,7 @@ struct Neon {
   static W to_words(V a) { return out_words(bits(a)); }
   static V to_floats(W a) { return out(in(a)); }
   static W splat_word(std::uint32_t x) { return out_words(vdupq_n_u32(x)); }
-  static W offsets() { return {{0, 1, 2, 3}}; }
+  static W offsets() { return {uint32x4_t{0, 1, 2, 3}}; }
   static W wrap_add(W a, W b) { return out_words(vaddq_u32(in(a), in(b))); }
   static W wrap_mul(W a, W b) { return out_words(vmulq_u32(in(a), in(b))); }
   static W bit_and(W a, W b) { return out_words(vandq_u32(in(a), in(b))); }
@@ -60,6 +66,9 @@ struct Neon {
   static V load(float const* from) { return out(vld1q_f32(from)); }
   static V load(half const* from) { return out(vcvt_f32_f16(vreinterpret_f16_u16(load16(from)))); }
   static V load(bfloat16 const* from) { return out(vshll_n_u16(load16(from), 16)); }
+  static V load_bytes(std::uint8_t const* from) {
+    return out(vcvtq_f32_u32(uint32x4_t{from[0], from[1], from[2], from[3]}));
+  }
 
   static void store(float* to, V x) { vst1q_f32(to, in(x)); }
   static void store(half* to, V x) { store16(to, vreinterpret_u16_f16(vcvt_f16_f32(in(x)))); }
@@ -73,19 +82,11 @@ struct Neon {
   static void store_upper(bfloat16* to, W x) { store16(to, vshrn_n_u32(in(x), 16)); }
 
  private:
-  static float32x4_t in(V const& x) { return vld1q_f32(x.lane); }
-  static V out(float32x4_t x) {
-    V result;
-    vst1q_f32(result.lane, x);
-    return result;
-  }
+  static float32x4_t in(V const& x) { return x.whole; }
+  static V out(float32x4_t x) { return {x}; }
   static V out(uint32x4_t x) { return out(vreinterpretq_f32_u32(x)); }
-  static uint32x4_t in(W const& x) { return vld1q_u32(x.lane); }
-  static W out_words(uint32x4_t x) {
-    W result;
-    vst1q_u32(result.lane, x);
-    return result;
-  }
+  static uint32x4_t in(W const& x) { return x.whole; }
+  static W out_words(uint32x4_t x) { return {x}; }
 
   /// Stops the compiler from contracting a product, or from assuming that a value is finite.
   static float32x4_t sealed(float32x4_t x) {

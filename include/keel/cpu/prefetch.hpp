@@ -20,7 +20,7 @@ struct Prefetching : A {
   static constexpr std::ptrdiff_t elements_ahead = 256;
 
   template <Element T>
-  KEEL_INLINE static Floats<A::width> load(T const* from) {
+  KEEL_INLINE static typename A::V load(T const* from) {
     prefetch(from, elements_ahead * size_of(dtype_of<T>));
     return A::load(from);
   }
@@ -28,7 +28,7 @@ struct Prefetching : A {
   /// 16-bit weights are written without having been read.
   template <Element T>
     requires(sizeof(T) == 2)
-  KEEL_INLINE static void store_finite(T* to, Floats<A::width> x) {
+  KEEL_INLINE static void store_finite(T* to, typename A::V x) {
     prefetch(to, elements_ahead * 2);
     Access<A>{0}.store_finite(to, Lanes<A>(x));
   }

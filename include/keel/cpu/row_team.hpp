@@ -15,10 +15,9 @@ template <InstructionSet A>
 struct CpuPlace : Access<A> {
   using Access<A>::load;
 
+  KEEL_DETAIL_ANY_SPACE
   [[nodiscard]] KEEL_HD KEEL_INLINE Lanes<A> load(std::uint8_t const* flags) const {
-    Floats<A::width> wide;
-    for (int i = 0; i < A::width; ++i) wide.lane[i] = static_cast<float>(flags[this->index + i]);
-    return Lanes<A>(wide);
+    return Lanes<A>(A::load_bytes(flags + this->index));
   }
 
   KEEL_DETAIL_ANY_SPACE
@@ -43,7 +42,7 @@ struct CpuTeam {
   KEEL_INLINE void each(F const& f) const {
     std::int64_t i = begin;
     if constexpr (A::width > 1) {
-      for (; i + A::width <= end; i += A::width) f(CpuPlace<A>{{i}});
+      for (std::int64_t const last = end - A::width; i <= last; i += A::width) f(CpuPlace<A>{{i}});
     }
     for (; i < end; ++i) f(CpuPlace<Scalar>{{i}});
   }
@@ -64,37 +63,46 @@ struct CpuTeam {
   [[nodiscard]] KEEL_INLINE Floats<Sums + Maxima> reduce(F const& f) const {
     using R = Reductions<Sums, Maxima>;
     // A short row's first halving is done as it is read, which halves the lanes to store and fold.
-    // A maximum has no order to keep, so a few lanes serve.
     int const columns = end - begin;
     int const span =
         columns > sum_lanes
             ? sum_lanes
             : greatest(static_cast<int>(std::bit_ceil(static_cast<unsigned>(columns))) / 2, 16);
-    constexpr int max_span = 64;
     // The extra line is `fold`'s, and keeps the arrays from lying a multiple of 4 KiB apart.
     alignas(64) float lanes[R::count][sum_lanes + 16];
-    for (int k = Sums; k < R::count; ++k) {
-      for (Access<A> at{0}; at.index != max_span; at.index += A::width)
-        at.store(lanes[k], R::identity(k));
-    }
-    each([&](auto at) KEEL_DETAIL_INLINED {
+    Terms<Lanes<A>, R::count> tops;  // A maximum has no order to keep, so a register serves.
+    KEEL_DETAIL_UNROLL
+    for (int k = Sums; k < R::count; ++k) tops.term[k] = R::identity(k);
+
+    auto const take = [&](auto at, std::int64_t first, bool fresh) KEEL_DETAIL_INLINED {
       auto found = f(at);
-      std::int64_t const offset = at.index - begin;
+      decltype(at) const lane{{at.index - first}};
       KEEL_DETAIL_UNROLL
-      for (int k = 0; k < R::count; ++k) {
-        decltype(at) const lane{{offset & ((k < Sums ? span : max_span) - 1)}};
-        if (k < Sums && offset < span) {
-          lane.store(lanes[k], found.term[k]);
-        } else {
-          lane.store(lanes[k], R::combine(k, lane.load(lanes[k]), found.term[k]));
-        }
-      }
-    });
+      for (int k = 0; k < Sums; ++k)
+        lane.store(lanes[k], fresh ? found.term[k] : lane.load(lanes[k]) + found.term[k]);
+      KEEL_DETAIL_UNROLL
+      for (int k = Sums; k < R::count; ++k)
+        tops.term[k] = R::combine(k, tops.term[k], spread(found.term[k]));
+    };
+    int first = begin;
+    if (Sums > 0 && A::width > 1 && columns >= span) {
+      for (std::int64_t i = 0; i < span; i += A::width) take(CpuPlace<A>{{begin + i}}, begin, true);
+      first += span;
+    } else {
+      for (int k = 0; k < Sums; ++k) over(0, span).set(lanes[k], 0.0F);
+    }
+    for (; first < end; first += span) {
+      over(first, least(first + span, end)).each([&](auto at) KEEL_DETAIL_INLINED {
+        take(at, first, false);
+      });
+    }
+
     Floats<R::count> result;
     KEEL_DETAIL_UNROLL
     for (int k = 0; k < R::count; ++k) {
+      if (k >= Sums) Access<A>{0}.store(lanes[k], tops.term[k]);
       result.lane[k] = k < Sums ? fold<A, false>(lanes[k], least(columns, span))
-                                : fold<A, true>(lanes[k], max_span);
+                                : fold<A, true>(lanes[k], A::width);
     }
     return result;
   }
@@ -111,6 +119,12 @@ struct CpuTeam {
     return {row};
   }
   static void flush(StoredSums /*sums*/) {}
+
+  /// Compiles `f` for each answer, so that its loops need not ask again.
+  template <std::invocable<bool> F>
+  KEEL_INLINE static void given(bool answer, F const& f) {
+    answer ? f(true) : f(false);
+  }
 
   template <std::invocable F>
   KEEL_INLINE static void once(F const& f) {
@@ -130,6 +144,15 @@ struct CpuTeam {
   }
 
  private:
+  template <math::Value V>
+  KEEL_INLINE static Lanes<A> spread(V x) {
+    if constexpr (std::same_as<V, Lanes<A>>) {
+      return x;
+    } else {
+      return x.floats.lane[0];
+    }
+  }
+
   /// `each` for work that may be done twice: the last register steps back, so there is no tail.
   template <ColumnFunction F>
   KEEL_INLINE void cover(F const& f) const {

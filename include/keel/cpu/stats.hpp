@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -34,38 +35,67 @@ class Columns {
   template <int Lines>
   KEEL_INLINE void add_lines(T const* data) {
     V peak = peak_;
-    for (std::ptrdiff_t column = 0; column < vectors; ++column) {
-      V sum = sums_[column];
+    for (std::ptrdiff_t column = 0; column < vectors; column += 2) {
+      V first = sums_[column];
+      V second = sums_[column + 1];
       KEEL_DETAIL_UNROLL
       for (std::ptrdiff_t line = 0; line < Lines; ++line) {
-        V const x = A::load(data + line * line_elements<T> + column * A::width);
-        sum = A::fma(x, x, sum);
-        peak = A::peak(peak, x);
+        auto [x, y] = load_two(data + line * line_elements<T> + column * A::width);
+        first = A::fma(x, x, first);
+        second = A::fma(y, y, second);
+        peak = A::peak(A::peak(peak, x), y);
       }
-      sums_[column] = sum;
+      sums_[column] = first;
+      sums_[column + 1] = second;
       // Memory further on, in order: the stride above hides from hardware prefetchers.
-      prefetch(data, prefetch_bytes + column * Lines * (line_bytes / vectors));
+      constexpr std::ptrdiff_t share = Lines * (line_bytes / vectors);
+      KEEL_DETAIL_UNROLL
+      for (std::ptrdiff_t at = 0; at < 2 * share; at += 64)
+        prefetch(data, prefetch_bytes + column * share + at);
     }
     peak_ = peak;
   }
 
   KEEL_INLINE ChunkStats finish() {
-    for (std::ptrdiff_t left = vectors / 2; left > 0; left /= 2) {
+    for (std::ptrdiff_t i = 0; i < vectors / 2; ++i) {
+      V const first = sums_[2 * i];
+      V const second = sums_[2 * i + 1];
+      sums_[i] = splits ? A::add(first, second) : A::pair_sums(first, second);
+    }
+    for (std::ptrdiff_t left = vectors / 4; left > 0; left /= 2) {
       for (std::ptrdiff_t i = 0; i < left; ++i)
         sums_[i] = A::pair_sums(sums_[2 * i], sums_[2 * i + 1]);
     }
     V sum = sums_[0];
     for (int left = A::width / 2; left > 0; left /= 2) sum = A::pair_sums(sum, sum);
     std::uint32_t peak = 0;
-    V const peaks = peak_;
-    for (float const x : peaks.lane) peak = greatest(peak, magnitude_bits(x));
+    auto const peaks = A::to_words(peak_);
+    for (std::uint32_t const bits : peaks.lane) peak = greatest(peak, bits);
     return {sum.lane[0], peak};
   }
 
  private:
-  using V = Floats<A::width>;
+  using V = typename A::V;
   static constexpr int vectors = line_elements<T> / A::width;
   static constexpr std::ptrdiff_t prefetch_bytes = 4096;
+
+  /// Whether two registers hold even and odd columns, which bf16 widens to in one step each.
+  static constexpr bool splits = std::same_as<T, bfloat16> && A::width > 1;
+
+  struct Two {
+    V first;
+    V second;
+  };
+
+  KEEL_INLINE static Two load_two(T const* from) {
+    if constexpr (splits) {
+      auto words = A::to_words(A::load(reinterpret_cast<float const*>(from)));
+      return {A::to_floats(A::shift_left(words, 16)),
+              A::to_floats(A::bit_and(words, A::splat_word(0x7fff0000U)))};
+    } else {
+      return {A::load(from), A::load(from + A::width)};
+    }
+  }
 
   alignas(64) V sums_[vectors];
   V peak_ = A::splat(0);

@@ -140,6 +140,12 @@ struct CudaTeam {
   }
   __device__ static void flush(StoredSums /*sums*/) {}
 
+  /// A branch that all threads take alike costs less than a second copy of the code.
+  template <std::invocable<bool> F>
+  __device__ KEEL_INLINE static void given(bool answer, F const& f) {
+    f(answer);
+  }
+
   template <std::invocable F>
   __device__ KEEL_INLINE static void once(F const& f) {
     if constexpr (Threads == warp_threads) {

@@ -20,7 +20,7 @@ concept InstructionSet = Arithmetic<A> && requires(half* data, bfloat16* halves)
 /// it widens it, so a body starts all of its loads first.
 template <InstructionSet A, Element T>
 struct Loading {
-  Floats<A::width> floats;
+  typename A::V floats;
 
   KEEL_DETAIL_ANY_SPACE
   KEEL_HD KEEL_INLINE static Loading start(T const* from) { return {A::load(from)}; }

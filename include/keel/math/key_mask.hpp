@@ -6,6 +6,12 @@
 
 namespace keel::detail {
 
+/// Of numbers that are not negative. Many processors divide 32 bits several times as fast as 64.
+KEEL_HD KEEL_INLINE std::int64_t quotient(std::int64_t a, std::int64_t b) {
+  if ((a | b) >> 32 != 0) return a / b;
+  return static_cast<std::uint32_t>(a) / static_cast<std::uint32_t>(b);
+}
+
 /// The keys that one query may see: those in [begin, end) whose flag, if there are any, is set.
 struct KeptKeys {
   int begin;
@@ -28,9 +34,9 @@ struct KeyMask {
   std::int64_t query_stride = 0;
 
   [[nodiscard]] KEEL_HD KEEL_INLINE KeptKeys of_row(std::int64_t row) const {
-    std::int64_t const matrix = row / queries;
+    std::int64_t const matrix = quotient(row, queries);
     std::int64_t const query = row - matrix * queries;
-    std::int64_t const sample = matrix / heads;
+    std::int64_t const sample = quotient(matrix, heads);
     int const leading = left != nullptr ? left[sample] : 0;
     int const trailing = right != nullptr ? right[sample] : 0;
     if (leading < 0 || trailing < 0) return {0, 0, nullptr, false};

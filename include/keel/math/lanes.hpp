@@ -10,16 +10,20 @@
 namespace keel {
 namespace detail {
 
-/// The floats of one register, as an array like `Words`.
+/// The floats of one register, as an array.
 template <int Width>
 struct Floats {
   float lane[Width];
 };
 
-/// The primitive operations of an instruction set, on `width` floats at a time.
+/// The primitive operations of an instruction set, on a `V` of `width` floats at a time.
+///
+/// A SIMD set's `V` and `W` are unions of a vector and an array named `lane`. The vector lets g++
+/// treat them as registers from the start, which makes kernels many times quicker to compile. The
+/// array gives them one calling convention, whichever instruction set a function is compiled for.
 template <class A>
-concept Arithmetic = WordArithmetic<A> && requires(Floats<A::width> x) {
-  { A::splat(1.0F) } -> std::same_as<Floats<A::width>>;
+concept Arithmetic = WordArithmetic<A> && requires(typename A::V x) {
+  { A::splat(1.0F) } -> std::same_as<typename A::V>;
   A::add(x, x), A::sub(x, x), A::mul(x, x), A::div(x, x), A::fma(x, x, x), A::sqrt(x);
   A::if_less(x, x, x, x);
   A::to_floats(A::to_words(x));  // The same bits.
@@ -93,10 +97,10 @@ template <Arithmetic A>
 struct Lanes {
   using arithmetic = A;
 
-  Floats<A::width> floats;
+  typename A::V floats;
 
   Lanes() = default;
-  KEEL_HD KEEL_INLINE explicit Lanes(Floats<A::width> x) : floats(x) {}
+  KEEL_HD KEEL_INLINE explicit Lanes(typename A::V x) : floats(x) {}
   KEEL_DETAIL_ANY_SPACE
   KEEL_HD KEEL_INLINE Lanes(float x) : floats(A::splat(x)) {}
 
@@ -121,6 +125,9 @@ struct Scalar : Portable<1> {
   template <Element T>
   KEEL_HD KEEL_INLINE static V load(T const* from) {
     return {{bit_cast<float>(load_bits(from))}};
+  }
+  KEEL_HD KEEL_INLINE static V load_bytes(std::uint8_t const* from) {
+    return {{static_cast<float>(*from)}};
   }
   template <Element T>
   KEEL_HD KEEL_INLINE static void store(T* to, V x) {
@@ -166,7 +173,8 @@ KEEL_HD KEEL_INLINE V if_less(V a, std::type_identity_t<V> b, std::type_identity
 KEEL_DETAIL_ANY_SPACE
 template <Value V>
 KEEL_HD KEEL_INLINE V abs(V x) {
-  return V(V::arithmetic::peak(V(0.0F).floats, x.floats));
+  using A = typename V::arithmetic;
+  return V(A::to_floats(A::bit_and(A::to_words(x.floats), A::splat_word(detail::magnitude_mask))));
 }
 
 template <Value V>

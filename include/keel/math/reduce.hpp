@@ -6,10 +6,10 @@
 
 namespace keel::detail {
 
-template <int Width>
-KEEL_HD inline void note_piece(Floats<Width> const& values, std::int64_t batch, Tally& tally) {
+template <math::Value V>
+KEEL_HD inline void note_piece(V const& values, std::int64_t batch, Tally& tally) {
   std::uint32_t peak = 0;
-  for (float const value : values.lane) {
+  for (float const value : values.floats.lane) {
     std::uint32_t const magnitude = magnitude_bits(value);
     if (magnitude >= infinity_bits) {
       tally.reject(batch);
@@ -69,7 +69,7 @@ struct PieceSum {
   KEEL_HD KEEL_INLINE void note(Io io, Pending<V> const& next, Tally& tally) const {
     if (!V::arithmetic::any_above(next.peak.floats, tally.peak.key())) return;
     for (int i = 0; i < count; ++i) {
-      if (weights[i] != 0) note_piece(io.load(pieces + i * stride).floats, first_batch + i, tally);
+      if (weights[i] != 0) note_piece(io.load(pieces + i * stride), first_batch + i, tally);
     }
     // Lanes that each kept their own peak would find a new one many times as often.
     if constexpr (requires { V::arithmetic::team_max(tally.peak.word); })

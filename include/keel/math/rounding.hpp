@@ -56,7 +56,7 @@ struct Noise {
   /// A uniform number below 2^16 for each element. Compilers hash once for all of its arrays.
   KEEL_DETAIL_ANY_SPACE
   template <InstructionSet A>
-  [[nodiscard]] KEEL_HD KEEL_INLINE Words<A::width> draw(Access<A> io) const {
+  [[nodiscard]] KEEL_HD KEEL_INLINE typename A::W draw(Access<A> io) const {
     auto x = A::wrap_add(A::splat_word(start + static_cast<std::uint32_t>(io.index)), A::offsets());
     // The multipliers are Wellons's lowbias32. With only one, some lags correlate by 5%.
     x = A::wrap_mul(A::bit_xor(x, A::shift_right(x, 16)), A::splat_word(0x7feb352dU));

@@ -90,6 +90,7 @@ concept ColumnFunction = std::is_class_v<F> && std::copy_constructible<F>;
 ///   each(f)                       calls `f` at every `Place`
 ///   write(row, width, fill, f)    stores `f`, and `fill` in the rest of [0, width)
 ///   sums(row), flush(sums)        column sums from zero, which have `add(place, value)`
+///   given(answer, f)              `f(answer)`, for a question that loops in `f` would keep asking
 ///   once(f)                       one thread calls `f()`, after all earlier stores
 ///   count(f)                      the sum of the integers `f(column)`
 ///   number(test, f)               `f(column, rank)`: how many earlier columns pass `test(column)`,

@@ -84,19 +84,25 @@ struct MaskedSoftmaxBackward {
     // No probability is negative, so -1 can mark the excluded ones.
     auto weights = read_kept(team, y + row * mask.keys, kept, -1.0F);
     auto grads = team.read(dy + row * mask.keys);
-    auto const products = [&](auto at) KEEL_DETAIL_INLINED {
-      at.expect(dx + row * mask.keys);
-      at.expect(y + (row + 1) * mask.keys);
-      auto weight = weights(at);
-      return terms(math::if_less(weight, 0.0F, 0.0F, weight * grads(at)));
-    };
-    float const mean = team.template reduce<1, 0>(products).lane[0];
-    team.write(dx + row * mask.keys, mask.keys, kept.valid ? 0.0F : quiet_nan(),
-               [&](auto at) KEEL_DETAIL_INLINED {
-                 at.expect(dy + (row + 1) * mask.keys);
-                 auto weight = weights(at);
-                 return math::if_less(weight, 0.0F, 0.0F, weight * (grads(at) - mean) * scale);
-               });
+    team.given(weights.has_flags, [&](bool has_flags) KEEL_DETAIL_INLINED {
+      weights.has_flags = has_flags;
+      auto const if_kept = [&](auto weight, auto x) KEEL_DETAIL_INLINED {
+        return has_flags ? math::if_less(weight, 0.0F, 0.0F, x) : x;
+      };
+      auto const products = [&](auto at) KEEL_DETAIL_INLINED {
+        at.expect(dx + row * mask.keys);
+        at.expect(y + (row + 1) * mask.keys);
+        auto weight = weights(at);
+        return terms(if_kept(weight, weight * grads(at)));
+      };
+      float const mean = team.template reduce<1, 0>(products).lane[0];
+      team.write(dx + row * mask.keys, mask.keys, kept.valid ? 0.0F : quiet_nan(),
+                 [&](auto at) KEEL_DETAIL_INLINED {
+                   at.expect(dy + (row + 1) * mask.keys);
+                   auto weight = weights(at);
+                   return if_kept(weight, weight * (grads(at) - mean) * scale);
+                 });
+    });
   }
 };
 

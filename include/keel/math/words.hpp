@@ -7,8 +7,7 @@
 
 namespace keel::detail {
 
-/// The 32-bit integers of one register. An array has one calling convention whatever the
-/// instruction set, which a vector type has not.
+/// The 32-bit integers of one register, as an array.
 template <int Width>
 struct Words {
   std::uint32_t lane[Width];
@@ -16,8 +15,8 @@ struct Words {
 
 /// The integer operations of an instruction set. Sums and products wrap.
 template <class A>
-concept WordArithmetic = requires(Words<A::width> x) {
-  { A::splat_word(0U) } -> std::same_as<Words<A::width>>;
+concept WordArithmetic = requires(typename A::W x) {
+  { A::splat_word(0U) } -> std::same_as<typename A::W>;
   A::wrap_add(x, x), A::wrap_mul(x, x), A::bit_and(x, x), A::bit_xor(x, x);
   A::shift_left(x, 1), A::shift_right(x, 1), A::shift_signed(x, 1);
 };
