@@ -29,7 +29,7 @@ endif()
 # nvcc finds its own CUB and Thrust, and the program chooses how it links the runtime.
 add_library(keel_cuda INTERFACE)
 add_library(keel::cuda ALIAS keel_cuda)
-target_link_libraries(keel_cuda INTERFACE keel::keel)
+target_link_libraries(keel_cuda INTERFACE keel::keel ${CMAKE_DL_LIBS})  # NVTX loads its profiler.
 if(CMAKE_VERSION VERSION_GREATER_EQUAL 3.25.2)
   target_compile_features(keel_cuda INTERFACE cuda_std_20)
 else()

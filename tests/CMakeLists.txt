@@ -95,7 +95,6 @@ if(TARGET keel::cuda)
   keel_unity(cuda_files device.cu ${ops_cases} ${train_cases} ${layer_cases}
     cuda/graph_test.cu cuda/pointer_test.cu cuda/layer_traffic_test.cu)
   keel_suite(cuda ${cuda_files})
-  target_link_libraries(cuda_tests PRIVATE ${CMAKE_DL_LIBS})  # For NVTX.
 
   keel_unity(cuda_fast_math_files fast_math.cu train/fast_math_test.cpp cuda/same_bits_test.cu)
   keel_suite(cuda_fast_math ${cuda_fast_math_files})

@@ -10,6 +10,11 @@ import tempfile
 from pathlib import Path
 
 BYTES = {"fp32": 30, "remainder": 28, "stochastic": 16}
+PHASES = {
+    "keel statistics": "stats_kernel",
+    "keel decide": "decide_kernel",
+    "keel update": "DecidedUpdate",
+}
 
 
 def count_step(*arguments):
@@ -17,7 +22,11 @@ def count_step(*arguments):
         report = Path(folder, "counts.json")
         command = [sys.argv[1], "--report", report, sys.argv[2], *map(str, arguments)]
         subprocess.run(command, check=True)
-        return json.loads(report.read_text())["ranges"]["profiler"]
+        ranges = json.loads(report.read_text())["ranges"]
+    for phase, kernel in PHASES.items():
+        (name,) = ranges[phase]["kernels"]
+        assert kernel in name, (phase, name)
+    return ranges["profiler"]
 
 
 def check(state, tensors, each, zeroing=False):

@@ -52,6 +52,9 @@ def check_step(stage, reduction, offload, rounds=2, units=32):
         assert step["current_waits"] == (1 if offload else 0), step["host_syncs_by_call"]
         assert not step["allocations"] and step["local_bytes"] == 0
 
+        for phase in ("reduce", "exchange", "offloaded step" if offload else "gather"):
+            assert counts["ranges"][f"keel {phase}"]["collective_bytes_sent"] > 0, phase
+
         # ZeRO sends each 16-bit gradient once a round. Weights go once an update under stage 2,
         # and twice a round under stage 3.
         passes = rounds + 1 if stage < 3 else 3 * rounds

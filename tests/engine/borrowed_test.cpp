@@ -3,27 +3,44 @@
 namespace test {
 
 /// Two updates of borrowed tensors with a backward that adds. Returns the user's arrays, end to
-/// end.
-std::vector<std::vector<float>> run_borrowed(int world, keel::Sharding sharding) {
+/// end. If they are `moving`, each pass finds them elsewhere, and the old places hold NaN.
+std::vector<std::vector<float>> run_borrowed(int world, keel::Sharding sharding,
+                                             bool moving = false) {
   sharding.bucket_elements = 1;
+  sharding.digest_every = 1;
   return on_ranks(world, [&](Rank& rank) {
     constexpr std::int64_t count = 30001;
     auto const seed = static_cast<unsigned>(rank.number);
-    half* const narrow = rank.hold(random_values<half>(count + 1, seed)) + 1;
-    float* const narrow_grads = rank.hold(std::vector<float>(count));
-    float* const wide = rank.hold(random_values<float>(99, seed));
-    float* const wide_grads = rank.hold(std::vector<float>(99));
+    half* narrow = rank.hold(random_values<half>(count + 1, seed)) + 1;
+    float* narrow_grads = rank.hold(std::vector<float>(count));
+    float* wide = rank.hold(random_values<float>(99, seed));
+    float* wide_grads = rank.hold(std::vector<float>(99));
     half* const frozen = rank.hold(random_values<half>(5, seed));
-    keel::Parameters<half> params;
-    params.add("narrow", narrow, narrow_grads, count);
-    params.add("wide", wide, wide_grads, 99);
-    params.add("frozen", frozen, nullptr, 5, {.frozen = true});
-    TestEngine<half> engine{rank.backend, params, rank.comm, sharding,
+    auto const list = [&] {
+      keel::Parameters<half> params;
+      params.add("narrow", narrow, narrow_grads, count);
+      params.add("wide", wide, wide_grads, 99);
+      params.add("frozen", frozen, nullptr, 5, {.frozen = true});
+      return params;
+    };
+    auto const move = [&]<keel::Element T>(T*& array, std::int64_t size) {
+      T* const old =
+          std::exchange(array, rank.hold(keel::detail::fetch(rank.device(), array, size)));
+      rank.write(old, std::vector<T>(static_cast<std::size_t>(size), not_a_number()));
+    };
+    TestEngine<half> engine{rank.backend, list(), rank.comm, sharding,
                             keel::LockedGlobalBatch{.samples = 4}};
     engine.set_lr(rank.hold<float>({0.125}));
     while (engine.attempts() < 2) {
       for (keel::MicroBatch const& batch : engine.micro_batches()) {
         auto const pass = engine.begin(batch, 1);
+        if (moving) {
+          move(narrow, count);
+          move(narrow_grads, count);
+          move(wide, 99);
+          move(wide_grads, 99);
+          engine.rebind(list());
+        }
         keel::accumulate(rank.backend, narrow_grads, narrow, count,
                          static_cast<double>(batch.index) - 1);
         keel::accumulate(rank.backend, wide_grads, narrow, 99);
@@ -49,6 +66,46 @@ TEST_CASE("borrowed tensors train alike on any number of ranks and are left with
     // These sums are exact, so the plain reduction gives the same bits too.
     for (auto const& rank : run_borrowed(3, sharding)) CHECK(same_bits(rank, alone));
   }
+}
+
+TEST_CASE("an engine's borrowed tensors can move") {
+  std::vector<float> const fixed = run_borrowed(1, {})[0];
+  for (keel::Sharding const& sharding : strategies(1)) {
+    INFO(describe(sharding));
+    for (auto const& rank : run_borrowed(3, sharding, true)) CHECK(same_bits(rank, fixed));
+  }
+}
+
+TEST_CASE("an engine's rebind takes a late gradient, and refuses another model") {
+  std::vector<std::string> errors;
+  auto const weights = on_ranks(1, [&](Rank& rank) {
+    half* const data = rank.hold<half>({4, 0});
+    keel::Parameters<half> absent;
+    keel::Parameters<half> present;
+    keel::Parameters<half> wider;
+    keel::Parameters<half> declared;
+    absent.add("w", data, nullptr, 1);
+    present.add("w", data, data + 1, 1);
+    wider.add("w", data, rank.hold<float>({0}), 1);
+    declared.declare("w", 1);
+    TestEngine<half> engine{rank.backend, absent, rank.comm,
+                            keel::AdamW{.lr = 0.5, .weight_decay = 1}};
+    for (auto const* params : {&present, &wider, &declared, &absent}) {
+      auto const pass = engine.begin(engine.micro_batches().at(0), 1);
+      try {
+        engine.rebind(*params);
+      } catch (std::invalid_argument const& error) {
+        errors.emplace_back(error.what());
+      }
+      pass.finish(1);
+      engine.step();
+    }
+    return rank.read(data, 1);
+  });
+  CHECK(weights[0][0] == 0.5);  // Halved by all steps but the last.
+  REQUIRE(errors.size() == 2);
+  check_mentions(errors[0], {"'w'", "now fp32", "fp16"});
+  check_mentions(errors[1], {"'w'", "declared"});
 }
 
 TEST_CASE("only tensors with a gradient on some rank are updated") {

@@ -5,6 +5,12 @@
 
 namespace test {
 
+/// Compiled for the baseline processor, and called from code for any other.
+template <keel::math::Value V>
+[[gnu::noinline]] KEEL_HD V squared(V x) {
+  return x * x;
+}
+
 /// Adagrad with a bounded step, in plain operators and with no request to be inlined.
 struct BoundedAdagrad {
   double lr = 0.1;
@@ -19,7 +25,7 @@ struct BoundedAdagrad {
   template <keel::math::Value V>
   KEEL_HD static void apply(float rate, V& weight, V grad, V* slot) {
     namespace math = keel::math;
-    slot[0] = slot[0] * 0.75F + math::abs(grad) * math::abs(grad);
+    slot[0] = slot[0] * 0.75F + squared(math::abs(grad));
     weight = weight + rate * math::max(math::min(-grad / math::sqrt(slot[0]), 0.9F), -0.9F);
   }
 };

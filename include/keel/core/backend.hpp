@@ -16,6 +16,7 @@ namespace detail {
 /// The loops, loads and stores of a back end. Each back end specialises it, with these members
 /// besides the ones that `Backend` checks:
 ///
+///   phase(name)                       a guard that names the work of its scope for a profiler
 ///   store(T* to, T value)             one write, in order with other work, without waiting
 ///   stats<T>(table, chunks, record)   gradient statistics; `chunks` may be null
 ///   elementwise(table, op, tally)     runs a `RowOp` over every element; `tally` may be null

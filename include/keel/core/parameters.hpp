@@ -124,6 +124,8 @@ class TensorList {
         refuse("'", is.name, "' is now ", name_of(is.weight_type), " ", to_string(is.shape),
                ", not ", name_of(was.weight_type), " ", to_string(was.shape));
       }
+      if (is.declared != was.declared)
+        refuse("'", is.name, "' is now ", is.declared ? "declared" : "borrowed", ", but was not");
       if (is.options != was.options) refuse("the options of '", is.name, "' have changed");
     }
   }

@@ -44,6 +44,9 @@ class Device<Cpu> {
 
   static void check(Region const& region) { region.check(); }
 
+  struct [[maybe_unused]] NoPhase {};
+  [[nodiscard]] static NoPhase phase(char const* /*name*/) { return {}; }
+
   static void zero(void* data, std::size_t bytes) {
     if (bytes > 0) std::memset(data, 0, bytes);
   }

@@ -9,6 +9,7 @@
 #include <keel/core/backend.hpp>
 #include <keel/cuda/elementwise.cuh>
 #include <keel/cuda/measured.cuh>
+#include <keel/cuda/phase.cuh>
 
 namespace keel {
 
@@ -92,6 +93,8 @@ class Device<Cuda> {
              ") runs past the end of device memory");
     }
   }
+
+  [[nodiscard]] static Phase phase(char const* name) { return Phase(name); }
 
   void zero(void* data, std::size_t bytes) const {
     if (bytes > 0) check_cuda(cudaMemsetAsync(data, 0, bytes, cuda_.stream), "clearing state");

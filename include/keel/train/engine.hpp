@@ -79,6 +79,11 @@ class Engine {
   /// masters.
   void refresh_masters() { core_->refresh_masters(); }
 
+  /// Takes this rank's borrowed tensors at the addresses of `params`, which must otherwise equal
+  /// the first list, and keeps all state. Weights must have been copied there. Call it at any time:
+  /// a pass reads the gradients that are bound when it finishes. May wait.
+  void rebind(Parameters<T> const& params) { core_->rebind(tensors_of(params)); }
+
   // An update.
 
   /// This rank's share of the coming update. It may be empty.
@@ -214,7 +219,7 @@ class Engine {
   [[nodiscard]] std::vector<float> master(std::string_view name) const {
     core_->require_between_steps("master");
     return updater().with_step([&](auto& step) {
-      return read_tensor(shards(), step, shards().tensors.index_of(name), -1);
+      return read_tensor(shards(), step, shards().tensors.index_of(name), detail::Field::weights());
     });
   }
 
@@ -224,7 +229,7 @@ class Engine {
     std::size_t const tensor = shards().tensors.index_of(name);
     return updater().with_step([&](auto& step) {
       step.groups().check_slot(name, tensor, index);
-      return read_tensor(shards(), step, tensor, index);
+      return read_tensor(shards(), step, tensor, detail::Field{index});
     });
   }
 

@@ -52,12 +52,8 @@ class EngineCore {
       lines = signature(settings.policies) + signature(settings.policies.groups) +
               describe(settings.sharding) + settings.batch_size.describe() + signature(tensors);
       if constexpr (std::same_as<B, Cpu>) settings.sharding.offload = false;
-      for (Tensor const& tensor : tensors.all()) {
-        needs_values_ = needs_values_ || tensor.declared;
-        if (tensor.declared) continue;
-        link_.main().check(tensor.weight_region());
-        link_.main().check(tensor.grad_region());
-      }
+      check_borrowed(tensors);
+      for (Tensor const& tensor : tensors.all()) needs_values_ = needs_values_ || tensor.declared;
       batch_size_ = settings.batch_size;
       parts_ = std::make_unique<Parts>(link_, tensors, settings);
       lines += complete(*parts_);
@@ -102,6 +98,21 @@ class EngineCore {
       step.note_load();  // Also on a rank that holds no part of those weights.
       adopt_borrowed(parts_->shards, step);
     });
+  }
+
+  void rebind(TensorList const& moved) {
+    TensorList const& tensors = parts_->shards.tensors;
+    tensors.check_same_model(moved);
+    for (std::size_t i = 0; Tensor const& is : moved.all()) {
+      DType const was = tensors.all()[i++].grad_type;
+      if (is.grad_type == was) continue;
+      refuse("the gradient of '", is.name, "' is now ", name_of(is.grad_type),
+             ", but the engine's buckets are laid out for ", name_of(was));
+    }
+    check_borrowed(moved);
+    link_.join();  // Side work may still read the old tables.
+    parts_->shards.rebind(moved);
+    parts_->updater.rebind();
   }
 
   Pass begin(MicroBatch const& batch, std::int64_t tokens) {
@@ -225,6 +236,13 @@ class EngineCore {
  private:
   /// Token counts are floats in the accumulation, where they have to be exact.
   static constexpr std::int64_t max_tokens = 1 << 24;
+
+  void check_borrowed(TensorList const& tensors) const {
+    for (Tensor const& tensor : tensors.all()) {
+      link_.main().check(tensor.weight_region());
+      link_.main().check(tensor.grad_region());
+    }
+  }
 
   [[nodiscard]] StepReport describe_step(Progress<P> const& progress) {
     StepReport report =

@@ -78,12 +78,12 @@ class EngineState final : public StepState<B, Holder, T, P> {
     core_.resume(place.position, static_cast<std::uint64_t>(place.seed));
   }
 
-  void publish(bool complete) override {
-    Base::publish(complete);
+ private:
+  void publish_weights(bool complete) override {
+    Base::publish_weights(complete);
     core_.publish(complete);
   }
 
- private:
   struct Cursor {
     std::int64_t position;
     std::int64_t seed;

@@ -44,6 +44,7 @@ class Ledger {
 
   /// Queues the exchange after all work on both queues, and starts an empty record.
   [[nodiscard]] MergedRecord const* exchange() const {
+    auto const phase = link_.main().phase("keel exchange");
     auto* const all = reinterpret_cast<StepRecord*>(book() + 1);
     link_.follow();
     link_.all_gather(own(), all, sizeof(StepRecord));

@@ -41,7 +41,7 @@ class Optimizer {
   template <class... Settings>
   Optimizer(B backend, Parameters<T> const& params, Settings const&... settings)
       : peers_(join(backend, settings...)), step_(build(backend, tensors_of(params), settings...)) {
-    bind_all();
+    publish();
     step_.refresh_masters();
   }
 
@@ -133,11 +133,11 @@ class Optimizer {
   /// state. Weights with no fp32 master must have been copied there. Tensors take part if they now
   /// have a gradient. May wait.
   void rebind(Parameters<T> const& params) {
-    detail::TensorList moved = tensors_of(params);
+    detail::TensorList const& moved = tensors_of(params);
     tensors().check_same_model(moved);
     check_memory(step_.device(), moved);
-    step_.tensors() = std::move(moved);
-    bind_all();
+    step_.rebind(moved, detail::whole_segments(moved));
+    publish();
   }
 
   /// Copies weights into their masters. Call it after writing to 16-bit weights, or the next update
@@ -160,14 +160,14 @@ class Optimizer {
 
   /// A host copy of a tensor's full-precision weights.
   [[nodiscard]] std::vector<float> master(std::string_view name) const {
-    return copy_out(segment_of(name), -1);
+    return copy_out(segment_of(name), detail::Field::weights());
   }
 
   /// A host copy of one of a tensor's slots: for Adam, 0 is the first moment and 1 the second.
   [[nodiscard]] std::vector<float> slot(std::string_view name, int index) const {
     detail::Segment const& segment = segment_of(name);
     step_.groups().check_slot(name, static_cast<std::size_t>(segment.tensor), index);
-    return copy_out(segment, index);
+    return copy_out(segment, {index});
   }
 
   /// Calls `visit` with every array that steps change, other than the user's own. Does not wait.
@@ -285,16 +285,10 @@ class Optimizer {
     }
   }
 
-  void bind_all() {
+  void publish() {
     std::vector<bool> active(tensors().all().size());
-    for (detail::Segment& segment : step_.segments()) {
-      auto const index = static_cast<std::size_t>(segment.tensor);
-      detail::Tensor const& tensor = tensors().all()[index];
-      segment.weights = tensor.weights;
-      segment.grads = tensor.grads;
-      segment.grad_type = segment.source_type = tensor.grad_type;
-      active[index] = tensor.grads != nullptr;
-    }
+    for (detail::Segment const& segment : step_.segments())
+      active[static_cast<std::size_t>(segment.tensor)] = segment.grads != nullptr;
     step_.publish(active, rank());
   }
 
@@ -304,9 +298,10 @@ class Optimizer {
     return *segment;
   }
 
-  [[nodiscard]] std::vector<float> copy_out(detail::Segment const& segment, int slot) const {
+  [[nodiscard]] std::vector<float> copy_out(detail::Segment const& segment,
+                                            detail::Field field) const {
     std::vector<float> values(static_cast<std::size_t>(segment.count));
-    read_field(step_.device(), step_.share(segment), slot, values);
+    read_field(step_.device(), step_.share(segment), field, values);
     return values;
   }
 

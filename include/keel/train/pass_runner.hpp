@@ -36,8 +36,7 @@ class PassRunner final : public PassDriver {
                    std::int64_t samples) {
     tokens_ = tokens;
     samples_ = samples;
-    for (std::size_t i = 0; i < tensors().size(); ++i)
-      used_in_pass_[i] = tensors()[i].grads != nullptr;
+    for (std::size_t i = 0; i < tensors().size(); ++i) used_in_pass_[i] = !tensors()[i].declared;
     begin(Mode::training);
     reducer_.begin_round(round, rounds, tokens);
   }
@@ -108,7 +107,10 @@ class PassRunner final : public PassDriver {
     if (std::ranges::any_of(shards_.layout.strips(), &Strip::borrowed))
       shards_.link.await(Mark::root_grads);
     for (std::size_t i = 0; i < tensors().size(); ++i) {
-      if (tokens_ > 0 && used_in_pass_[i] && !tensors()[i].options.frozen) used_in_window_[i] = 1;
+      Tensor const& tensor = tensors()[i];
+      bool const has_buffer =
+          !tensor.options.frozen && (tensor.declared || tensor.grads != nullptr);
+      if (tokens_ > 0 && used_in_pass_[i] && has_buffer) used_in_window_[i] = 1;
     }
     mode_ = Mode::none;
   }

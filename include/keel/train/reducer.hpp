@@ -39,6 +39,7 @@ class Reducer {
 
   /// Reduces what the model has left in a unit's buffers, and clears them.
   void reduce(std::size_t unit) const {
+    auto const phase = link_.main().phase("keel reduce");
     link_.follow();
     shards_.for_each_bucket(
         unit, [&](Strip const& strip, Bucket const& bucket, BucketArrays const& own) {

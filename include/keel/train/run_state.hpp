@@ -3,6 +3,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -81,7 +82,13 @@ class RunState {
 
   /// Collective. Brings the shares' weights to where the model reads them, and drops snapshots.
   /// With `complete`, every declared tensor now has its values, as after `initialize`.
-  virtual void publish(bool complete) = 0;
+  void publish(bool complete) {
+    publish_weights(complete);
+    if (after_publish) after_publish();
+  }
+
+  /// For an owner whose model reads copies of the weights.
+  std::function<void()> after_publish;
 
   /// The shares that this rank answers for.
   [[nodiscard]] std::vector<Share> owned() const {
@@ -120,6 +127,9 @@ class RunState {
   void write(Share const& share, ShareArray array, std::span<float const> values) {
     write_values(MemoryOf{*this, share}, array, values);
   }
+
+ protected:
+  virtual void publish_weights(bool complete) = 0;
 
  private:
   struct MemoryOf {

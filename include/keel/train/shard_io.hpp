@@ -83,16 +83,17 @@ void adopt_borrowed(Shards<B> const& shards, Step& step) {
   }
 }
 
-/// Puts together on every rank a slot, or with -1 the full-precision weights.
+/// Puts a field together on every rank.
 template <Backend B, HoldsState Step>
-std::vector<float> read_tensor(Shards<B> const& shards, Step& step, std::size_t index, int slot) {
+std::vector<float> read_tensor(Shards<B> const& shards, Step& step, std::size_t index,
+                               Field field) {
   Tensor const& tensor = shards.tensors.all()[index];
   if (tensor.options.frozen) refuse("'", tensor.name, "' is frozen, so it has no state");
   // Adding -0 changes no value, not even a zero of either sign.
   std::vector<float> values(static_cast<std::size_t>(tensor.count), -0.0F);
   for (Segment const& segment : step.segments()) {
     if (static_cast<std::size_t>(segment.tensor) == index)
-      read_field(step.device(), step.share(segment), slot, values);
+      read_field(step.device(), step.share(segment), field, values);
   }
   if (shards.plan.stage > 0) shards.link.host_all_reduce(values);
   return values;

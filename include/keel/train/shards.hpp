@@ -34,12 +34,14 @@ struct Shards {
     device.zero(device_memory.data(), device_memory.bytes());
     if (host_memory.bytes() > 0) std::memset(host_memory.data(), 0, host_memory.bytes());
     device.store(arrays.tokens + plan.world, 1.0F);
-    arrays.replica.upload(device);
-    for (BucketArrays& bucket : arrays.buckets) {
-      bucket.owned.upload(device);
-      bucket.user_weights.upload(device);
-      bucket.user_grads.upload(device);
-    }
+    upload_tables();
+  }
+
+  /// Takes a list that differs only in its addresses. Every array stays where it is.
+  void rebind(TensorList const& moved) {
+    tensors = moved;
+    arrays = carve();
+    upload_tables();
   }
 
   /// Calls `visit(strip, bucket, arrays)` for each bucket of a unit.
@@ -61,6 +63,15 @@ struct Shards {
   }
 
  private:
+  void upload_tables() {
+    arrays.replica.upload(link.main());
+    for (BucketArrays& bucket : arrays.buckets) {
+      bucket.owned.upload(link.main());
+      bucket.user_weights.upload(link.main());
+      bucket.user_grads.upload(link.main());
+    }
+  }
+
   [[nodiscard]] std::pair<std::size_t, std::size_t> measure() const {
     Arena device;
     Arena host;

@@ -95,14 +95,22 @@ void write_precise(Memory const& memory, Share const& share, std::span<float con
     memory.upload(share.master.data, remainders.data(), values.size() * sizeof(Remainder));
 }
 
-/// Reads a slot, or with -1 the full-precision weights, in parts that need little extra memory.
+/// One of a tensor's slots, or its weights at their full precision.
+struct Field {
+  int slot;
+
+  static Field weights() { return {max_slots}; }
+};
+
+/// Reads a share's part of a tensor, in pieces that need little extra memory.
 template <Backend B>
-void read_field(Device<B> const& device, Share const& share, int slot, std::span<float> tensor) {
+void read_field(Device<B> const& device, Share const& share, Field field, std::span<float> tensor) {
   share.for_each_part([&](Share const& part) {
     auto const values =
         tensor.subspan(static_cast<std::size_t>(part.offset), static_cast<std::size_t>(part.count));
-    slot < 0 ? read_precise(device, part, values)
-             : read_values(device, part.slots[static_cast<std::size_t>(slot)], values);
+    field.slot == Field::weights().slot
+        ? read_precise(device, part, values)
+        : read_values(device, part.slots[static_cast<std::size_t>(field.slot)], values);
   });
 }
 

@@ -72,13 +72,18 @@ class Step {
   // The three passes, in order. Each only enqueues.
 
   void measure(GradRecord* record) const {
+    auto const phase = device_.phase("keel statistics");
     device_.template stats<T>(layout_.table, layout_.chunks, record);
   }
 
-  void decide(Number loss) const { device_.decide(decide_task(loss), std::ssize(tensors_.all())); }
+  void decide(Number loss) const {
+    auto const phase = device_.phase("keel decide");
+    device_.decide(decide_task(loss), std::ssize(tensors_.all()));
+  }
 
   /// Decides on the record of all ranks.
   void decide(SharedFacts const& facts) const {
+    auto const phase = device_.phase("keel decide");
     device_.decide(SharedDecideTask<P>{decide_task({}), facts.merged, facts.usage, facts.position},
                    std::ssize(tensors_.all()));
   }
@@ -176,6 +181,19 @@ class Step {
     layout_.storage.fill(device_, std::span<Segment const>(segments_), layout_.table);
   }
 
+  /// Takes a list of the same model at other addresses, and segments that differ from the present
+  /// ones only in their weights and gradients. `publish` must follow.
+  void rebind(TensorList tensors, std::span<Segment const> moved) {
+    tensors_ = std::move(tensors);
+    for (std::size_t i = 0; Segment & segment : segments_) {
+      Segment const& now = moved[i++];
+      segment.weights = now.weights;
+      segment.grads = now.grads;
+      segment.grad_type = now.grad_type;
+      segment.source_type = now.source_type;
+    }
+  }
+
   /// Gives a tensor's only segment another gradient, or none, without waiting.
   void set_gradient(Segment const& segment, void* grads) {
     if (segment.grads == grads) return;
@@ -240,9 +258,7 @@ class Step {
   }
 
   [[nodiscard]] typename P::JudgeSet const& judges() const { return judges_; }
-  [[nodiscard]] std::span<Segment> segments() { return segments_; }
   [[nodiscard]] std::span<Segment const> segments() const { return segments_; }
-  [[nodiscard]] TensorList& tensors() { return tensors_; }
   [[nodiscard]] TensorList const& tensors() const { return tensors_; }
   [[nodiscard]] GroupTable<Rule> const& groups() const { return groups_; }
   [[nodiscard]] Device<B> const& device() const { return device_; }
@@ -257,6 +273,7 @@ class Step {
 
   template <Element Grad>
   void update(Table<Segment> const& table) const {
+    auto const phase = device_.phase("keel update");
     DecidedUpdate<Rule, typename P::State, T, Grad> const op{&layout_.control->decision,
                                                              layout_.coefficients, layout_.settings,
                                                              seed_of(state_), options_.zero_grads};

@@ -104,7 +104,8 @@ class StepState : public RunState {
                   : device_.upload(to, from, bytes);
   }
 
-  void publish(bool /*complete*/) override { step_.note_load(); }
+ protected:
+  void publish_weights(bool /*complete*/) override { step_.note_load(); }
 
  private:
   Device<B> device_;

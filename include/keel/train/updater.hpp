@@ -40,15 +40,13 @@ class Updater {
         ledger_(ledger),
         store_(store),
         mail_(link_.main(), mail_bytes(shards.tensors.all().size()), Lifetime::pinned) {
-    std::vector<Segment> segments =
-        shards.arrays.segments(shards.tensors, shards.layout, shards.plan);
     if (shards.plan.offload) {
-      offloaded_ = std::make_unique<Step<Cpu, T, P>>(Device<Cpu>(Cpu{}), shards.tensors,
-                                                     std::move(segments), policies);
+      offloaded_ = std::make_unique<Step<Cpu, T, P>>(Device<Cpu>(Cpu{}), shards.tensors, segments(),
+                                                     policies);
       send_scale();
     } else {
-      resident_ = std::make_unique<Step<B, T, P>>(link_.main(), shards.tensors, std::move(segments),
-                                                  policies);
+      resident_ =
+          std::make_unique<Step<B, T, P>>(link_.main(), shards.tensors, segments(), policies);
     }
   }
 
@@ -63,6 +61,14 @@ class Updater {
   [[nodiscard]] float const* loss_scale_ptr() const {
     return resident_ ? &resident_->control()->progress.outcome.next_loss_scale
                      : shards_.arrays.loss_scale;
+  }
+
+  /// Follows the shards' `rebind`.
+  void rebind() {
+    with_step([&](auto& step) {
+      step.rebind(shards_.tensors, segments());
+      step.publish(std::vector<bool>(shards_.tensors.all().size()));
+    });
   }
 
   void set_rate(Number rate) {
@@ -117,6 +123,10 @@ class Updater {
     float rate;
   };
 
+  [[nodiscard]] std::vector<Segment> segments() const {
+    return shards_.arrays.segments(shards_.tensors, shards_.layout, shards_.plan);
+  }
+
   [[nodiscard]] Mail* mail() const { return static_cast<Mail*>(mail_.data()); }
   [[nodiscard]] Mark verdict_mark() const {
     return turn_ == 0 ? Mark::even_verdict : Mark::odd_verdict;
@@ -138,6 +148,7 @@ class Updater {
 
   Progress<P> step_on_host(Step<Cpu, T, P> const& step, std::int64_t position) {
     Device<B> const& device = link_.main();
+    auto const phase = device.phase("keel offloaded step");
     auto* const usage = reinterpret_cast<float*>(mail() + 1);
     device.store(&ledger_.own()->last_update, step.progress().tally);
     device.copy(&mail()->merged, ledger_.exchange(), sizeof(MergedRecord));

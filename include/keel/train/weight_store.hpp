@@ -19,6 +19,7 @@ class WeightStore {
     std::size_t& resident = resident_[ShardArrays::buffer_of(unit)];
     if (shards_.plan.stage < 3 || resident == unit) return;
     resident = unit;
+    auto const phase = link_.main().phase("keel gather");
     link_.follow();
     shards_.for_each_bucket(
         unit, [&](Strip const& strip, Bucket const& bucket, BucketArrays const& own) {
@@ -44,6 +45,7 @@ class WeightStore {
   void forget() { resident_.fill(none); }
 
   void publish_all() const {
+    auto const phase = link_.main().phase("keel gather");
     link_.follow();
     for (std::size_t b = 0; b < shards_.layout.buckets().size(); ++b) publish(b);
     link_.join();
