@@ -63,18 +63,20 @@ void add_steps(std::string const& name, Model model, Model baseline, int rounds 
   bench::add(name, run, rounds);
 }
 
-/// A step beside as much work on arrays that stay in cache. At 1, only arithmetic limits it.
+/// A pass beside as much work on arrays that stay in cache. At 1, only arithmetic limits it.
 template <keel::StatePolicy State>
-void add_in_cache(std::int64_t count) {
-  bench::add(std::string("beside_cached/") + State::name(), [=](benchmark::State& state) {
+void add_in_cache(std::string const& name, Cpu cpu, std::int64_t count, bool updates = true) {
+  bench::add("beside_cached/" + name, [=](benchmark::State& state) {
     constexpr std::int64_t small = 1 << 15;
-    Subject<Cpu, State> subject({.threads = 1}, count);
-    Subject<Cpu, State> cached({.threads = 1}, small);
-    auto const steps = [&] {
-      for (std::int64_t done = 0; done < count; done += small) cached.step();
+    Subject<Cpu, State> subject(cpu, count);
+    Subject<Cpu, State> cached(cpu, small);
+    auto const pass = [&](auto& on) { updates ? on.step() : on.statistics(); };
+    auto const passes = [&] {
+      for (std::int64_t done = 0; done < count; done += small) pass(cached);
     };
-    double const bytes = (2 + bench::update_bytes<State>)*static_cast<double>(count);
-    measure_steps(state, {bytes, [&] { subject.step(); }, steps}, subject, cached);
+    double const bytes =
+        (2 + (updates ? bench::update_bytes<State> : 0)) * static_cast<double>(count);
+    measure_steps(state, {bytes, [&] { pass(subject); }, passes}, subject, cached);
   });
 }
 
@@ -120,8 +122,12 @@ int main(int argc, char** argv) {
     }
     add_steps("ten_times_the_size" + suffix, {cpu, 10 * count}, {cpu, count}, 5);
   }
-  add_in_cache<keel::Fp32State>(count);
-  add_in_cache<keel::StochasticState>(count);
+  add_in_cache<keel::Fp32State>("reduction", {1}, count, false);
+  add_in_cache<keel::Fp32State>("Fp32State", {1}, count);
+  if (is_supported(keel::Isa::avx512))
+    add_in_cache<keel::Fp32State>("avx2", {1, keel::Isa::avx2}, count);
+  add_in_cache<keel::RemainderState>("RemainderState", {1}, count);
+  add_in_cache<keel::StochasticState>("StochasticState", {1}, count);
   add_verdict<keel::NonFinite>("1000_steps_of_1000", 1000, 1000);
   add_verdict<keel::NonFinite>("verdict/default", count);
   add_verdict<keel::AnyOf<keel::SpikeGuard, keel::DivergenceGuard>>("verdict/guards", count);

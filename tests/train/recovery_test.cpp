@@ -109,6 +109,30 @@ TEST_CASE("corrupt weights are rolled back until the budget is spent") {
                    {"step 14", "budget is spent"});
 }
 
+#if !defined(__CUDACC__)
+TEMPLATE_TEST_CASE("a rollback restores 16-bit state, and the run repeats itself", "",
+                   keel::RemainderState, keel::StochasticState) {
+  Single<bfloat16> const model(random_values<bfloat16>(300, 1));
+  keel::Optimizer opt{backend(), model.params, TestType{},
+                      keel::Rollback{.every = 2, .skips = 1, .lr_factor = 1}};
+  auto const state = [&] { return std::pair(tensor_state(opt), model.weights.floats()); };
+  std::vector states{state()};
+  auto const step = [&](double loss) {
+    model.grads.set(random_values<bfloat16>(300, static_cast<unsigned>(opt.updates()) + 2));
+    return opt.step(loss);
+  };
+  while (states.size() < 8) {
+    step(2);
+    states.push_back(state());
+  }
+  auto at = static_cast<std::size_t>(step(not_a_number()).restored_step);
+  REQUIRE((at > 0 && at < 7));
+  CHECK((state() == states[at]));
+  for (; at < 7; ++at) step(2);
+  CHECK((state() == states[7]));
+}
+#endif
+
 TEST_CASE("a rollback never undoes weights that the user has set") {
   RescuedRun run({.every = 2, .skips = 3});
   for (int step = 0; step < 6; ++step) run.step(2);

@@ -52,9 +52,8 @@ struct ElementTask {
     Access<Second> const second{j};
     auto const a = local.compute(first);
     auto const b = local.compute(second);
-    bool accepted = local.accepts(a);
-    accepted &= local.accepts(b);
-    if (!accepted) return false;
+    // Opaque, or g++ branches on the first before it starts the second's root.
+    if (opaque(unsigned{local.accepts(a)} & unsigned{local.accepts(b)}) == 0) return false;
     commit(local, first, a, tally);
     commit(local, second, b, tally);
     return true;

@@ -28,7 +28,9 @@ template <InstructionSet A, Element T>
 class Columns {
  public:
   KEEL_INLINE Columns() {
-    for (V& sum : sums_) sum = A::splat(0);
+    // A product, or g++ clears them with a string instruction, which is slow to start.
+    V const zero = A::mul(A::splat(0), A::splat(0));
+    for (V& sum : sums_) sum = zero;
   }
 
   /// Several lines at a time, because the sums do not all fit in registers.
@@ -43,7 +45,7 @@ class Columns {
         auto [x, y] = load_two(data + line * line_elements<T> + column * A::width);
         first = A::fma(x, x, first);
         second = A::fma(y, y, second);
-        peak = A::peak(A::peak(peak, x), y);
+        peak = splits ? A::peak(peak, A::peak(y, x)) : A::peak(A::peak(peak, x), y);
       }
       sums_[column] = first;
       sums_[column + 1] = second;
@@ -66,7 +68,8 @@ class Columns {
       for (std::ptrdiff_t i = 0; i < left; ++i)
         sums_[i] = A::pair_sums(sums_[2 * i], sums_[2 * i + 1]);
     }
-    V sum = sums_[0];
+    V sum = A::load(sums_[0].lane);
+    KEEL_DETAIL_UNROLL
     for (int left = A::width / 2; left > 0; left /= 2) sum = A::pair_sums(sum, sum);
     std::uint32_t peak = 0;
     auto const peaks = A::to_words(peak_);

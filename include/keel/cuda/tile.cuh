@@ -71,7 +71,7 @@ struct WarpTile : Portable<8> {
   }
 
   __device__ KEEL_INLINE static W offsets() {
-    return generate_words([](int i) { return static_cast<std::uint32_t>(place(i)); });
+    return fill_lanes<W>([](int i) { return static_cast<std::uint32_t>(place(i)); });
   }
 
   /// A lane's 16 bytes of a 16-bit array, which nothing waits for until they are widened.

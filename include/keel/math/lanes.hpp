@@ -39,10 +39,7 @@ struct Portable : PortableWords<Width> {
 
   template <std::invocable<int> F>
   KEEL_HD KEEL_INLINE static V generate(F f) {
-    V result;
-    KEEL_DETAIL_UNROLL
-    for (int i = 0; i < Width; ++i) result.lane[i] = f(i);
-    return result;
+    return fill_lanes<V>(f);
   }
 
   KEEL_HD static V splat(float x) {
@@ -67,7 +64,7 @@ struct Portable : PortableWords<Width> {
     return generate([&](int i) { return math::sqrt(a.lane[i]); });
   }
   KEEL_HD static Words<Width> to_words(V a) {
-    return Portable::generate_words(
+    return fill_lanes<Words<Width>>(
         [&](int i) { return opaque(bit_cast<std::uint32_t>(a.lane[i])); });
   }
   KEEL_HD static V to_floats(Words<Width> a) {

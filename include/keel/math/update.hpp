@@ -115,13 +115,13 @@ struct UpdateBody {
       // Zero times a slot is NaN if the slot is not finite, and otherwise leaves the weight as it
       // is. The zero is a product so that fast-math cannot see through it.
       V const zero = V(0.0F) * 0.0F;
-      V probe = weight;
+      V probe = zero;
       KEEL_DETAIL_UNROLL
       for (int i = 0; i < Rule::slots; ++i) {
         // A 16-bit slot must have room to be rounded up.
         probe = math::fma(zero, sizeof(Slot) == 4 ? slots[i] : slots[i] * slot_room, probe);
       }
-      return V::arithmetic::any_above(probe.floats, limit);
+      return V::arithmetic::any_above((probe + weight).floats, limit);
     }
   };
 

@@ -13,6 +13,16 @@ struct Words {
   std::uint32_t lane[Width];
 };
 
+/// A register whose lane i is `f(i)`.
+template <std::semiregular Register, std::invocable<int> F>
+KEEL_HD KEEL_INLINE Register fill_lanes(F f) {
+  Register result;
+  KEEL_DETAIL_UNROLL
+  for (int i = 0; i < static_cast<int>(sizeof result.lane / sizeof result.lane[0]); ++i)
+    result.lane[i] = f(i);
+  return result;
+}
+
 /// The integer operations of an instruction set. Sums and products wrap.
 template <class A>
 concept WordArithmetic = requires(typename A::W x) {
@@ -26,37 +36,29 @@ template <int Width>
 struct PortableWords {
   using W = Words<Width>;
 
-  template <std::invocable<int> F>
-  KEEL_HD KEEL_INLINE static W generate_words(F f) {
-    W result;
-    KEEL_DETAIL_UNROLL
-    for (int i = 0; i < Width; ++i) result.lane[i] = f(i);
-    return result;
-  }
-
   KEEL_HD static W splat_word(std::uint32_t x) {
-    return generate_words([&](int) { return x; });
+    return fill_lanes<W>([&](int) { return x; });
   }
   KEEL_HD static W wrap_add(W a, W b) {
-    return generate_words([&](int i) { return a.lane[i] + b.lane[i]; });
+    return fill_lanes<W>([&](int i) { return a.lane[i] + b.lane[i]; });
   }
   KEEL_HD static W wrap_mul(W a, W b) {
-    return generate_words([&](int i) { return a.lane[i] * b.lane[i]; });
+    return fill_lanes<W>([&](int i) { return a.lane[i] * b.lane[i]; });
   }
   KEEL_HD static W bit_and(W a, W b) {
-    return generate_words([&](int i) { return a.lane[i] & b.lane[i]; });
+    return fill_lanes<W>([&](int i) { return a.lane[i] & b.lane[i]; });
   }
   KEEL_HD static W bit_xor(W a, W b) {
-    return generate_words([&](int i) { return a.lane[i] ^ b.lane[i]; });
+    return fill_lanes<W>([&](int i) { return a.lane[i] ^ b.lane[i]; });
   }
   KEEL_HD static W shift_left(W a, std::uint8_t places) {
-    return generate_words([&](int i) { return a.lane[i] << places; });
+    return fill_lanes<W>([&](int i) { return a.lane[i] << places; });
   }
   KEEL_HD static W shift_right(W a, std::uint8_t places) {
-    return generate_words([&](int i) { return a.lane[i] >> places; });
+    return fill_lanes<W>([&](int i) { return a.lane[i] >> places; });
   }
   KEEL_HD static W shift_signed(W a, std::uint8_t places) {
-    return generate_words([&](int i) {
+    return fill_lanes<W>([&](int i) {
       return static_cast<std::uint32_t>(static_cast<std::int32_t>(a.lane[i]) >> places);
     });
   }
