@@ -26,6 +26,10 @@ if(TARGET keel::checkpoint)
   keel_benchmark(checkpoint_bench cpu/checkpoint_bench.cpp keel::checkpoint)
 endif()
 
+if(TARGET keel::libtorch)
+  keel_benchmark(libtorch_bench interop/libtorch_bench.cpp keel::libtorch)
+endif()
+
 if(TARGET keel::cuda)
   keel_benchmark(cuda_bench cuda/step_bench.cu)
   keel_benchmark(cuda_layer_bench cuda/layer_bench.cu)

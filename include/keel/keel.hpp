@@ -7,6 +7,5 @@
 #include <keel/ops/grad_stats.hpp>
 #include <keel/ops/transfer.hpp>
 #include <keel/ops/update.hpp>
-#include <keel/policy/guards.hpp>
+#include <keel/optimizer.hpp>
 #include <keel/train/engine.hpp>
-#include <keel/train/optimizer.hpp>

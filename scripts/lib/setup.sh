@@ -48,7 +48,7 @@ install_for_release() {
 }
 
 install_for_lint() {
-  install_packages clang-format-19 clang-tidy-19 libomp-19-dev shellcheck python3-venv
+  install_packages clang-format-19 clang-tidy-19 libomp-19-dev shellcheck python3-venv doxygen
 }
 
 # install_peers PACKAGE...: installs Python packages in $peers, where they are kept out of CI's way.
@@ -58,4 +58,21 @@ install_peers() {
   [[ $("$peers/bin/pip" show --quiet "$@" 2>&1) == *'not found'* ]] || return 0
   echo "Installing into $peers: $*"
   "$peers/bin/pip" install --quiet --no-compile "$@"
+}
+
+# Configures the libtorch preset against $KEEL_LIBTORCH, which it installs if that is not set.
+configure_with_libtorch() {
+  local prefix=${KEEL_LIBTORCH:-$PWD/build/conda-libtorch} options
+  if [[ -z ${KEEL_LIBTORCH:-} && ! -d $prefix/share/cmake/Torch ]]; then
+    if ! command -v micromamba > /dev/null; then
+      echo "Set KEEL_LIBTORCH to the folder that holds LibTorch's share/cmake, or install micromamba." >&2
+      exit 1
+    fi
+    echo "Installing LibTorch from conda-forge into $prefix"
+    micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge 'libtorch=2.13=cpu_generic*'
+  fi
+  read -ra options <<< "${KEEL_CMAKE_ARGS:-}"
+  # conda-forge's build needs the newer libstdc++ that lies beside it.
+  cmake --preset libtorch -DCMAKE_PREFIX_PATH="$prefix" \
+    -DCMAKE_EXE_LINKER_FLAGS="-L$prefix/lib -Wl,-rpath,$prefix/lib" "${options[@]}"
 }

@@ -10,17 +10,9 @@
 #include <keel/keel.hpp>
 
 #include "support/catch.hpp"
+#include "support/mpi_world.hpp"
 
 namespace test {
-
-keel::Mpi world(keel::MpiOptions options = {}) {
-  [[maybe_unused]] static int const started = [] {
-    int provided = 0;
-    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
-    return std::atexit([] { MPI_Finalize(); });
-  }();
-  return keel::Mpi(MPI_COMM_WORLD, options);
-}
 
 void finish(keel::Mpi const& mpi) {
   while (!mpi.ready()) std::this_thread::yield();

@@ -6,7 +6,8 @@
 #include <string>
 #include <vector>
 
-#include <keel/keel.cuh>
+#include <keel/ops/update.hpp>
+#include <keel/optimizer.cuh>
 
 namespace {
 

@@ -14,7 +14,7 @@
 #include <vector>
 
 #include <keel/core/communicator.hpp>
-#include <keel/cpu/backend.hpp>
+#include <keel/cpu/streams.hpp>
 
 namespace keel {
 

@@ -18,6 +18,12 @@ inline Event make_event() {
   return {event, cudaEventDestroy};
 }
 
+/// Puts later work on `second` after the work on `first` so far.
+inline void order_streams(cudaStream_t first, cudaStream_t second, Event const& event) {
+  check_cuda(cudaEventRecord(event.get(), first), "recording an event");
+  check_cuda(cudaStreamWaitEvent(second, event.get()), "ordering two streams");
+}
+
 template <>
 class Streams<Cuda> {
  public:
@@ -30,10 +36,7 @@ class Streams<Cuda> {
 
   [[nodiscard]] Cuda side() const { return {side_.get(), main_.memory, main_.max_blocks}; }
 
-  void follow() const {
-    check_cuda(cudaEventRecord(followed_.get(), main_.stream), "recording an event");
-    check_cuda(cudaStreamWaitEvent(side_.get(), followed_.get()), "ordering two streams");
-  }
+  void follow() const { order_streams(main_.stream, side_.get(), followed_); }
 
   void enqueue(std::function<void()> const& work) const {
     work();

@@ -1,0 +1,10 @@
+if(NOT TARGET keel::libtorch OR NOT TARGET keel::mpi)
+  return()
+endif()
+
+keel_program(libtorch_example main.cpp)
+target_link_libraries(libtorch_example PRIVATE keel::libtorch keel::mpi)
+keel_unoptimised(libtorch_example)
+if(KEEL_BUILD_TESTS)
+  add_test(NAME "libtorch: example" COMMAND ${KEEL_MPIRUN} 2 $<TARGET_FILE:libtorch_example>)
+endif()

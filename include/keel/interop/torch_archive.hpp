@@ -1,0 +1,138 @@
+#pragma once
+
+#include <torch/serialize/archive.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <keel/train/run_state.hpp>
+
+// An optimizer's state in a LibTorch archive. docs/libtorch.md gives the format.
+namespace keel::detail {
+
+inline constexpr std::int64_t archive_version = 1;
+
+/// The shares of the tensors that have state. Each is a whole tensor.
+inline std::vector<Share> archived_shares(RunState const& state) {
+  std::vector<Share> shares = state.shares();
+  std::erase_if(shares,
+                [&](Share const& s) { return state.tensors().all()[s.tensor].options.frozen; });
+  return shares;
+}
+
+/// The shape of a tensor's array: its full-precision weights, and then each slot.
+inline std::vector<std::int64_t> archived_shape(RunState const& state, std::size_t tensor) {
+  std::vector<std::int64_t> dims = state.tensors().all()[tensor].shape.dims;
+  dims.insert(dims.begin(), 1 + state.slots_of(tensor));
+  return dims;
+}
+
+inline std::span<float> archived_row(at::Tensor const& array, Share const& share, int row) {
+  return {array.data_ptr<float>() + row * share.count, static_cast<std::size_t>(share.count)};
+}
+
+inline void write_archive(RunState& state, torch::serialize::OutputArchive& archive) {
+  c10::Dict<std::string, std::string> counters;
+  for (auto const& [name, text] : state.counters()) counters.insert(name, text);
+  c10::Dict<std::string, std::int64_t> steps;
+  c10::Dict<std::string, at::Tensor> arrays;
+  std::vector<std::int64_t> const counts = state.steps();
+  for (Share const& share : archived_shares(state)) {
+    at::Tensor const array = at::empty(archived_shape(state, share.tensor), at::kFloat);
+    state.read_weights(share, archived_row(array, share, 0));
+    for (int i = 0; i < state.slots_of(share.tensor); ++i)
+      state.read(share, share.slots[static_cast<std::size_t>(i)],
+                 archived_row(array, share, 1 + i));
+    std::string const& name = state.tensors().all()[share.tensor].name;
+    arrays.insert(name, array);
+    steps.insert(name, counts[share.tensor]);
+  }
+  archive.write("keel_version", c10::IValue(archive_version));
+  archive.write("counters", counters);
+  archive.write("steps", steps);
+  archive.write("arrays", arrays);
+}
+
+/// An archive that has been checked against a run.
+class ArchiveReader {
+ public:
+  ArchiveReader(RunState& state, torch::serialize::InputArchive& archive)
+      : state_(state), steps_(state.tensors().all().size()) {
+    c10::IValue version;
+    if (!archive.try_read("keel_version", version) || !version.isInt())
+      refuse("this archive was not saved from a keel::TorchOptimizer");
+    if (version.toInt() != archive_version)
+      refuse("this archive has version ", version.toInt(), ", and this keel reads ",
+             archive_version);
+    for (auto const& item : table(archive, "counters"))
+      counters_[item.key().toStringRef()] = item.value().toStringRef();
+    if (counters_["rule.kind"] != state.rule_kind())
+      refuse("this archive holds the state of ", counters_["rule.kind"], ", not of ",
+             state.rule_kind());
+    notes = state.check(counters_);
+    match(table(archive, "arrays").copy(), table(archive, "steps"));
+  }
+
+  void load() {
+    for (std::size_t i = 0; Share const& share : archived_shares(state_)) {
+      at::Tensor const& array = arrays_[i++];
+      state_.write_weights(share, archived_row(array, share, 0));
+      for (int slot = 0; slot < state_.slots_of(share.tensor); ++slot)
+        state_.write(share, share.slots[static_cast<std::size_t>(slot)],
+                     archived_row(array, share, 1 + slot));
+    }
+    state_.set_counters(counters_);
+    state_.set_steps(steps_);
+    state_.publish(true);
+  }
+
+  std::vector<std::string> notes;
+
+ private:
+  using Table = c10::impl::GenericDict;
+
+  static Table table(torch::serialize::InputArchive& archive, std::string const& key) {
+    c10::IValue value;
+    if (!archive.try_read(key, value) || !value.isGenericDict())
+      refuse("this archive lacks its table of ", key);
+    return value.toGenericDict();
+  }
+
+  void match(Table const& arrays, Table const& steps) {
+    for (Share const& share : archived_shares(state_)) {
+      std::string const& name = state_.tensors().all()[share.tensor].name;
+      if (!arrays.contains(name) || !steps.contains(name))
+        refuse("this archive has no state for '", name, "'");
+      at::Tensor const array = arrays.at(name).toTensor();
+      if (Shape const wanted = archived_shape(state_, share.tensor); array.sizes() != wanted.dims) {
+        refuse("the weights and slots of '", name, "' were saved as ",
+               to_string(Shape(array.sizes().vec())), ", but are ", to_string(wanted));
+      }
+      arrays_.push_back(array.to(at::kCPU, at::kFloat).contiguous());
+      steps_[share.tensor] = steps.at(name).toInt();
+      check_counter(concat("the step count of '", name, "'"), steps_[share.tensor]);
+      static_cast<void>(arrays.erase(name));
+    }
+    if (!arrays.empty())
+      refuse("this archive has state for '", arrays.begin()->key().toStringRef(),
+             "', which is not trained here");
+  }
+
+  RunState& state_;
+  Counters counters_;
+  std::vector<std::int64_t> steps_;
+  std::vector<at::Tensor> arrays_;
+};
+
+inline std::vector<std::string> read_archive(RunState& state,
+                                             torch::serialize::InputArchive& archive) {
+  ArchiveReader reader(state, archive);
+  reader.load();
+  return reader.notes;
+}
+
+}  // namespace keel::detail

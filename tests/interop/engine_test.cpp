@@ -1,0 +1,111 @@
+// Runs on two ranks, under mpirun.
+
+#include <keel/io/checkpoint.hpp>
+
+#include "interop/support.hpp"
+#include "support/folder.hpp"
+#include "support/mpi_world.hpp"
+
+namespace test {
+
+using TorchEng =
+    keel::TorchEngine<keel::Cpu, at::Half, keel::Mpi, keel::AdamW, keel::AnyScale, keel::AnyClip>;
+
+/// Five micro-batches an update, so one rank idles in the last round.
+inline constexpr keel::LockedGlobalBatch five_samples{.samples = 5};
+
+/// Samples differ in length, and only one in seven reaches the extra layer.
+inline std::int64_t rows_of(std::int64_t sample) { return 1 + sample % 4; }
+inline at::Tensor sample_loss(TorchNet& net, std::int64_t sample) {
+  return net.loss(sample, sample % 7 == 6, rows_of(sample));
+}
+
+inline void train_engine(TorchNet& net, TorchEng& engine, std::int64_t until) {
+  while (engine.attempts() < until) {
+    for (keel::MicroBatch const& batch : engine.micro_batches()) {
+      if (batch.first % 3 == 0) net.zero_grad();  // Not needed, but users will.
+      engine.backward(batch, rows_of(batch.sample(0)), sample_loss(net, batch.sample(0)));
+    }
+    engine.step();
+  }
+}
+
+template <keel::ShardingStrategy Strategy>
+at::Tensor trained(keel::Mpi const& mpi, at::ScalarType type, Strategy strategy) {
+  // Only rank 0's weights may count.
+  auto const net = TorchNet::make(type, 1 + static_cast<std::uint64_t>(mpi.rank()));
+  net->first->weight.set_data(net->first->weight.detach().t().contiguous().t());
+  TorchEng engine{keel::Cpu{},
+                  HalfParameters{net->named_parameters()},
+                  mpi,
+                  strategy,
+                  five_samples,
+                  keel::AdamW{.lr = 1e-2, .weight_decay = 0.5},
+                  keel::DynamicScale{.initial = 256},
+                  keel::ClipNorm{.max_norm = 2}};
+  train_engine(*net, engine, 12);
+  CHECK(engine.updates() == 12);
+  return net->flat();
+}
+
+TEST_CASE("two ranks follow torch's AdamW on the whole batch", "[ranks]") {
+  keel::Mpi const mpi = world();
+  REQUIRE(mpi.size() == 2);
+  auto const net = TorchNet::make();
+  torch::optim::AdamW reference(net->parameters(),
+                                torch::optim::AdamWOptions(1e-2).weight_decay(0.5));
+  for (std::int64_t first = 0; first < 60; first += 5) {
+    reference.zero_grad();
+    at::Tensor sum = torch::zeros({});
+    std::int64_t rows = 0;
+    for (std::int64_t sample = first; sample < first + 5; ++sample) {
+      sum = sum + sample_loss(*net, sample) * rows_of(sample);
+      rows += rows_of(sample);
+    }
+    (sum / rows).backward();
+    torch::nn::utils::clip_grad_norm_(net->parameters(), 2);
+    reference.step();
+  }
+  CHECK(distance(trained(mpi, at::kFloat, keel::Replicated{}), net->flat()) < 1e-5);
+  CHECK(distance(trained(mpi, at::kFloat, keel::Zero1{}), net->flat()) < 1e-5);
+}
+
+TEST_CASE("an fp16 module trains to the same bits on two ranks as on one", "[ranks]") {
+  keel::Mpi const mpi = world();
+  at::Tensor const alone = trained(keel::Mpi(MPI_COMM_SELF), at::kHalf, keel::Replicated{});
+  CHECK(distance(alone, TorchNet::make(at::kHalf)->flat()) > 0.05);
+  CHECK(trained(mpi, at::kHalf, keel::Replicated{.reduction = keel::Reduction::ordered})
+            .equal(alone));
+  CHECK(trained(mpi, at::kHalf, keel::Zero1{.reduction = keel::Reduction::ordered}).equal(alone));
+}
+
+TEST_CASE("two ranks' checkpoint goes on alone, and a stray write is refused", "[ranks]") {
+  keel::Mpi const mpi = world();
+  Folder const own;
+  std::string path = own.path();
+  MPI_Bcast(path.data(), static_cast<int>(path.size()), MPI_CHAR, 0, MPI_COMM_WORLD);
+  keel::Checkpoints const checkpoints(path);
+  auto const start = [](TorchNet const& net, keel::Mpi const& ranks) {
+    return TorchEng{keel::Cpu{}, HalfParameters{net.named_parameters()}, ranks, five_samples,
+                    keel::Zero1{.reduction = keel::Reduction::ordered}};
+  };
+  auto const net = TorchNet::make(at::kHalf);
+  TorchEng engine = start(*net, mpi);
+  train_engine(*net, engine, 3);
+  checkpoints.save(engine);
+  train_engine(*net, engine, 6);
+
+  auto const other = TorchNet::make(at::kHalf, 5);
+  TorchEng alone = start(*other, keel::Mpi(MPI_COMM_SELF));
+  CHECK(checkpoints.resume(alone).step == 3);
+  train_engine(*other, alone, 6);
+  CHECK(other->flat().equal(net->flat()));
+
+  net->out->bias.detach().fill_(mpi.rank() + 7);
+  check_refused([&] { train_engine(*net, engine, 7); }, {"'out.bias'", "refresh_masters"});
+  engine.refresh_masters();
+  train_engine(*net, engine, 7);
+  check_near(net->out->bias.item<float>(), 7, 1e-2);
+}
+
+}  // namespace test
