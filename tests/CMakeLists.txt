@@ -1,5 +1,4 @@
 keel_require(Catch2)
-keel_require(nlohmann_json)
 if(catch2_SOURCE_DIR)
   list(APPEND CMAKE_MODULE_PATH "${catch2_SOURCE_DIR}/contrib")
 endif()
@@ -125,5 +124,6 @@ target_link_libraries(safetensors_tests PRIVATE keel::safetensors)
 keel_unoptimised(safetensors_tests)
 
 include(io/deepspeed.cmake)
+include(interop/libtorch.cmake)
 include(headers.cmake)
 add_subdirectory(compile_fail)

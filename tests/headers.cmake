@@ -6,6 +6,7 @@ file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE "${root}" "${root}/*.hpp" "
 if(NOT TARGET keel::cuda)
   list(FILTER headers EXCLUDE REGEX "\\.cuh$")
 endif()
+list(FILTER headers EXCLUDE REGEX "/interop/")  # See interop/libtorch.cmake.
 set(optional "")
 foreach(library IN ITEMS mpi nccl)
   if(TARGET keel::${library})

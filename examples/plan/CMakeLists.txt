@@ -4,7 +4,7 @@ keel_program(keel-plan main.cpp)
 target_link_libraries(keel-plan PRIVATE keel::deepspeed)
 keel_unoptimised(keel-plan)  # It has little to compute, and much to compile.
 set_target_properties(keel-plan PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/..")
-install(TARGETS keel-plan COMPONENT keel-plan)
+install(TARGETS keel-plan COMPONENT keel-plan OPTIONAL)
 
 find_package(Python3 COMPONENTS Interpreter QUIET)
 if(KEEL_BUILD_TESTS AND Python3_FOUND)

@@ -1,0 +1,1 @@
+// Nothing: only its compile command matters.
