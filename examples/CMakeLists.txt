@@ -19,9 +19,12 @@ if(TARGET keel::mpi AND TARGET keel::nccl)
   add_dependencies(gpu_programs sharded_lm_cuda)
 endif()
 
+add_subdirectory(drop_in)
+add_subdirectory(libtorch)
 add_subdirectory(cases)
 add_subdirectory(gpt)
 add_subdirectory(plan)
+add_subdirectory(manual)
 
 if(NOT KEEL_BUILD_TESTS)
   return()

@@ -21,6 +21,7 @@ int main() {
     return loss;
   };
 
+  // [step]
   keel::Parameters<keel::half> params;
   params.add("proj.weight", weights.data(), grads.data(), weights.size());
   params.add("proj.bias", bias.data(), bias_grads.data(), bias.size(), {.decay = false});
@@ -29,10 +30,11 @@ int main() {
                       keel::DynamicScale{.initial = 65536}, keel::ClipNorm{.max_norm = 1}};
 
   for (int step = 0; step < 300; ++step) {
-    float const loss = forward_backward(opt.loss_scale());
+    float const loss = forward_backward(opt.loss_scale());  // Gradients of loss * scale.
     keel::StepReport const report = opt.step(loss);
     if (!report.applied()) std::cerr << report << '\n';
   }
+  // [end]
 
   std::cout << "y = " << weights[0] << " x + " << bias[0] << '\n';
   return forward_backward(1) < 0.01F ? 0 : 1;
