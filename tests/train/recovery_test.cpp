@@ -114,7 +114,7 @@ TEMPLATE_TEST_CASE("a rollback restores 16-bit state, and the run repeats itself
                    keel::RemainderState, keel::StochasticState) {
   Single<bfloat16> const model(random_values<bfloat16>(300, 1));
   keel::Optimizer opt{backend(), model.params, TestType{},
-                      keel::Rollback{.every = 2, .skips = 1, .lr_factor = 1}};
+                      keel::Rollback{.every = 2, .lr_factor = 1, .skips = 1}};
   auto const state = [&] { return std::pair(tensor_state(opt), model.weights.floats()); };
   std::vector states{state()};
   auto const step = [&](double loss) {
