@@ -1,9 +1,11 @@
 #include <cfenv>
 #include <cstdlib>
+#include <numeric>
 #include <optional>
 #include <string>
 
 #include <keel/keel.hpp>
+#include <keel/layers.hpp>
 
 #include "support/catch.hpp"
 
@@ -47,6 +49,25 @@ TEST_CASE("worker threads round as their caller does") {
   std::fesetround(FE_TONEAREST);
   CHECK(sum.front() > 1);
   CHECK(sum.back() == sum.front());
+}
+
+TEST_CASE("worker threads of a layer kernel round as their caller does") {
+  std::vector<float> x(200000);
+  std::iota(x.begin(), x.end(), 1.0F);
+  std::vector<float> const weight(500, 0.7F);
+  auto const normalised = [&](int threads) {
+    std::vector<float> y(x.size());
+    keel::rms_norm(keel::Cpu{.threads = threads}, y.data(), x.data(), weight.data(), {400, 500},
+                   1e-5);
+    return y;
+  };
+  auto const nearest = normalised(2);  // Also starts the worker, which would inherit a later mode.
+  std::fesetround(FE_UPWARD);
+  auto const alone = normalised(1);
+  auto const shared = normalised(2);
+  std::fesetround(FE_TONEAREST);
+  CHECK((alone != nearest));
+  CHECK((shared == alone));
 }
 
 TEST_CASE("the widest instruction set is the default") {

@@ -34,40 +34,56 @@ void for_each_piece(Table<R> const& table, std::int64_t first, std::int64_t last
   }
 }
 
-/// Shares a table among threads, each of which adds to a `Sum` of its own, and merges those into
-/// `total`, if there is one.
-template <Row R, class Sum, std::invocable<R const&, std::int64_t, std::int64_t, Sum&> Work>
-  requires requires(Sum sum) { sum.merge(sum); }
-void share_table([[maybe_unused]] int threads, Table<R> const& table, Sum* total, Work work) {
-  auto const run_share = [&](std::int64_t share, std::int64_t shares) {
-    Sum sum{};
-    for_each_piece(
-        table, table.elements * share / shares, table.elements * (share + 1) / shares,
-        [&](R const& row, std::int64_t begin, std::int64_t end) { work(row, begin, end, sum); });
-    return sum;
-  };
+/// How many threads to use, of the `most` that the user allows, for work that `useful` could share.
+inline int threads_for([[maybe_unused]] int most, [[maybe_unused]] std::int64_t useful) {
 #if defined(_OPENMP)
-  auto const team = static_cast<int>(least<std::int64_t>(
-      threads > 0 ? threads : omp_get_max_threads(), table.elements / elements_per_thread));
-  if (team > 1) {
+  int const allowed = most > 0 ? most : omp_get_max_threads();
+  return static_cast<int>(std::clamp<std::int64_t>(useful, 1, allowed));
+#else
+  return 1;
+#endif
+}
+
+/// Calls `work(share, shares)` on each thread. OpenMP may grant fewer than `threads`.
+template <std::invocable<int, int> Work>
+void on_threads([[maybe_unused]] int threads, Work const& work) {
+#if defined(_OPENMP)
+  if (threads > 1) {
     // Workers round and flush as the caller does, or the thread count would show in the results.
     std::fenv_t callers;
     std::fegetenv(&callers);
-#pragma omp parallel num_threads(team)
+#pragma omp parallel num_threads(threads)
     {
       std::fenv_t own;
       std::fegetenv(&own);
       std::fesetenv(&callers);
-      Sum const sum = run_share(omp_get_thread_num(), omp_get_num_threads());
+      work(omp_get_thread_num(), omp_get_num_threads());
       std::fesetenv(&own);
-#pragma omp critical(keel_merge)
-      if (total != nullptr) total->merge(sum);
     }
     return;
   }
 #endif
-  Sum const sum = run_share(0, 1);
-  if (total != nullptr) total->merge(sum);
+  work(0, 1);
+}
+
+/// Shares a table among threads, each of which adds to a `Sum` of its own, and merges those into
+/// `total`, if there is one.
+template <Row R, class Sum, std::invocable<R const&, std::int64_t, std::int64_t, Sum&> Work>
+  requires requires(Sum sum) { sum.merge(sum); }
+void share_table(int threads, Table<R> const& table, Sum* total, Work work) {
+  int const team = threads_for(threads, table.elements / elements_per_thread);
+  on_threads(team, [&](int share, int shares) {
+    Sum sum{};
+    for_each_piece(
+        table, table.elements * share / shares, table.elements * (share + 1) / shares,
+        [&](R const& row, std::int64_t begin, std::int64_t end) { work(row, begin, end, sum); });
+    if (total == nullptr) return;
+    if (shares == 1) return total->merge(sum);
+#if defined(_OPENMP)
+#pragma omp critical(keel_merge)
+#endif
+    total->merge(sum);
+  });
 }
 
 }  // namespace keel::detail
