@@ -54,6 +54,13 @@ TEST_CASE("the DeepSpeed scale follows both of its rules", "[reference]") {
   }
 }
 
+TEST_CASE("an endless window never raises the DeepSpeed scale") {
+  keel::DeepSpeedScale const policy{.window = INT64_MAX};
+  auto state = policy.start();
+  policy.observe(state, {}, keel::Cause::none);
+  CHECK(policy.scale(state) == policy.initial);
+}
+
 TEST_CASE("the fairseq scale follows its scaler", "[reference]") {
   check_follows("fairseq", [](Reference const& c) {
     keel::FairseqScale policy{.initial = c["init_scale"].number(),

@@ -85,7 +85,7 @@ struct SteppedScale {
   KEEL_HD void clean(State& state) const {
     ++state.since_change;
     if (clean_clears) state.overflows = 0;
-    if (++state.clean_steps < window + delay) return;
+    if (++state.clean_steps - delay < window) return;
     state.scale = rounded(math::min(state.scale * growth, cap));
     state.clean_steps = delay;
     state.since_change = 0;
