@@ -49,6 +49,14 @@ KEEL_HD KEEL_INLINE double magnitude_value(std::uint32_t bits) {
   return bit_cast<double>((std::uint64_t{bits} << 29) + (std::uint64_t{1023 - 127} << 52));
 }
 
+KEEL_HD KEEL_INLINE bool is_finite(double x) {
+  return (opaque(bit_cast<std::uint64_t>(x)) << 1) < (std::uint64_t{0x7ff} << 53);
+}
+
+KEEL_HD KEEL_INLINE bool is_nan(double x) {
+  return (opaque(bit_cast<std::uint64_t>(x)) << 1) > (std::uint64_t{0x7ff} << 53);
+}
+
 KEEL_HD KEEL_INLINE double non_finite_double(bool nan) {
   return bit_cast<double>(opaque<std::uint64_t>(nan ? 0x7ff8000000000000U : 0x7ff0000000000000U));
 }

@@ -77,6 +77,12 @@ KEEL_HD constexpr bool lets_through(Cause cause) {
   return cause == Cause::none || cause == Cause::divergence || cause == Cause::underflow;
 }
 
+/// Whether this cause ends the run at once.
+KEEL_HD constexpr bool is_fatal(Cause cause) {
+  return cause == Cause::invalid_rate || cause == Cause::non_finite_update ||
+         cause == Cause::corrupt_weights || cause == Cause::replicas_differ;
+}
+
 /// Whether a weight that is not finite could be behind this cause.
 KEEL_HD constexpr bool suspects_weights(Cause cause) {
   return overflowed(cause) || cause == Cause::non_finite_loss || cause == Cause::non_finite_probe;

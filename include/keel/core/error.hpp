@@ -32,7 +32,7 @@ class Part {
     std::array<char, 32> digits{};
     char* const first = digits.data();
     char* const last = first + digits.size();
-    if (opaque(bit_cast<std::uint64_t>(real_)) << 1 > std::uint64_t{0x7ff} << 53) {
+    if (is_nan(real_)) {
       text += "nan";  // Its sign means nothing.
       return;
     }
@@ -87,10 +87,6 @@ std::string concat(Parts const&... parts) {
 template <Printable... Parts>
 [[noreturn, gnu::cold]] void refuse(Parts const&... parts) {
   throw_invalid({parts...});
-}
-
-KEEL_HD KEEL_INLINE bool is_finite(double x) {
-  return (opaque(bit_cast<std::uint64_t>(x)) << 1) < (std::uint64_t{0x7ff} << 53);
 }
 
 /// Refuses a setting that is not finite or for which `holds` is false.

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 
-#include <keel/core/error.hpp>
 #include <keel/core/record.hpp>
 
 namespace keel::detail {
@@ -30,7 +29,7 @@ struct LossRecord {
       highest.offer(loss < 0 ? ~bits : bits | ~magnitude_mask, batch);
     } else {
       highest.offer(~0U, batch);
-      worst = greatest<std::uint64_t>(worst, magnitude > std::uint64_t{0x7ff} << 53 ? 2 : 1);
+      worst = greatest<std::uint64_t>(worst, is_nan(loss) ? 2 : 1);
     }
   }
 

@@ -45,6 +45,16 @@ struct Segment : Extent {
   bool in_norm = true;             ///< False for a replica that another rank counts.
 };
 
+/// The segment through which statistics read a lone array.
+template <Element T>
+Segment segment_to_measure(T const* values, std::int64_t count) {
+  Segment segment;
+  segment.count = count;
+  segment.grads = const_cast<T*>(values);  // Statistics only read it.
+  segment.grad_type = segment.source_type = dtype_of<T>;
+  return segment;
+}
+
 /// A destination and a source of equal length.
 struct Transfer : Extent {
   void* to = nullptr;

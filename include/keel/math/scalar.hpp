@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include <keel/core/bits.hpp>
-#include <keel/core/error.hpp>
 
 /// Arithmetic that rounds the IEEE way on every back end, whatever the compiler would contract.
 ///

@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include <keel/core/number.hpp>
 #include <keel/math/cross_entropy.hpp>
 #include <keel/ops/log_softmax.hpp>
-#include <keel/policy/decide.hpp>
 
 namespace keel {
 

@@ -14,11 +14,7 @@ template <Backend B, Element T>
 Segment gradient_segment(CallCheck<B>& check, std::size_t tensor, T const* grads,
                          std::int64_t count) {
   check.reads("input", tensor, grads, count);
-  Segment segment;
-  segment.count = count;
-  segment.grads = const_cast<T*>(grads);  // Statistics only read it.
-  segment.grad_type = segment.source_type = dtype_of<T>;
-  return segment;
+  return segment_to_measure(grads, count);
 }
 
 }  // namespace detail
@@ -60,10 +56,10 @@ ListStats grad_stats(B backend, L const& tensors) {
   device.template stats<Native<ElementIn<L>>>(table.get(), chunks.get(), record.get());
 
   ListStats stats{summarise(fetch(device, record.get())), {}};
-  std::vector<ChunkStats> const detail = fetch(device, chunks.get(), table.get().chunks);
+  std::vector<ChunkStats> const measured = fetch(device, chunks.get(), table.get().chunks);
   stats.tensors.reserve(segments.size());
   for (Segment const& segment : segments) {
-    stats.tensors.push_back(summarise(segment_record(segment, detail), segment.origin));
+    stats.tensors.push_back(summarise(segment_record(segment, measured), segment.origin));
   }
   return stats;
 }

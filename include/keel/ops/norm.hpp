@@ -33,11 +33,13 @@ struct NormBackwardOptions {
 
 namespace detail {
 
+inline constexpr std::int64_t least_backward_group = 8;
+
 /// These groups fix the order in which weight gradients are added, so only the shape decides them.
 inline RowGroups backward_groups(NormShape shape) {
   constexpr std::int64_t fan_in = ColumnSums<float>::fan_in;
   std::int64_t const most = shape.cols <= sum_lanes ? fan_in * fan_in : 8 * fan_in;
-  return {shape.rows, greatest<std::int64_t>(ceil_div(shape.rows, most), 8)};
+  return {shape.rows, greatest(ceil_div(shape.rows, most), least_backward_group)};
 }
 
 template <LayerBackend B>
@@ -128,7 +130,8 @@ inline std::size_t norm_workspace_size(NormShape shape) {
   checked_count("norm_workspace_size", {shape.rows, shape.cols});
   // The number of groups does not grow steadily with the rows, so this is its bound.
   std::int64_t const most = backward_groups({max_elements, shape.cols}).count();
-  return static_cast<std::size_t>(2 * least(ceil_div(shape.rows, 8), most) * shape.cols);
+  std::int64_t const groups = least(ceil_div(shape.rows, least_backward_group), most);
+  return static_cast<std::size_t>(2 * groups * shape.cols);
 }
 
 /// y = (x - mean) / sqrt(variance + eps) * weight + bias. `bias` may be null, and `y` may be `x`.

@@ -185,10 +185,7 @@ class Probes {
                            {}};
     name.copy(task.name.text, detail::ProbeName::longest);
 
-    detail::Segment row;
-    row.count = count;
-    row.grads = const_cast<T*>(values);  // Statistics only read it.
-    row.grad_type = row.source_type = dtype_of<T>;
+    detail::Segment const row = detail::segment_to_measure(values, count);
     device_.template stats<detail::Native<T>>(table_of(row), nullptr, scratch());
     device_.decide(task, 0);
   }

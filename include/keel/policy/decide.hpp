@@ -3,36 +3,11 @@
 #include <cstddef>
 #include <cstdint>
 
-#include <keel/core/backend.hpp>
+#include <keel/core/number.hpp>
 #include <keel/math/stats.hpp>
 #include <keel/policy/progress.hpp>
 
-namespace keel {
-
-/// A number given by value, or by a pointer into the back end's memory. A pointer is read when the
-/// step runs, which needs no synchronisation and lets a captured graph see new values.
-struct Number {
-  double value = 0;
-  float const* address = nullptr;
-  bool given = false;
-
-  Number() = default;
-  template <std::convertible_to<double> T>
-  Number(T number) : value(static_cast<double>(number)), given(true) {}
-  Number(float const* pointer) : address(pointer), given(true) {
-    if (pointer == nullptr) detail::refuse("null pointer given for a loss or a learning rate");
-  }
-
-  [[nodiscard]] KEEL_HD double read() const { return address != nullptr ? *address : value; }
-
-  /// Refuses a pointer that a back end cannot read. A short `name` needs no allocation.
-  template <Backend B>
-  void check(detail::Device<B> const& device, char const* name) const {
-    if (address != nullptr) device.check({name, address, 1, DType::f32});
-  }
-};
-
-namespace detail {
+namespace keel::detail {
 
 /// All that a step keeps in the back end's memory, besides per-tensor state.
 template <PolicySet P>
@@ -59,11 +34,6 @@ struct Evidence {
   double max_stored = 0;      ///< Of the gradients as the model left them.
   Cause cause = Cause::none;  ///< A verdict that is already settled.
 };
-
-KEEL_HD constexpr bool is_fatal(Cause cause) {
-  return cause == Cause::invalid_rate || cause == Cause::non_finite_update ||
-         cause == Cause::corrupt_weights || cause == Cause::replicas_differ;
-}
 
 /// Writes a verdict and its facts into the outcome, and advances the counters.
 KEEL_HD inline void conclude(Outcome& outcome, StepFacts const& facts, Finding const& finding) {
@@ -203,5 +173,4 @@ struct DecideTask {
   }
 };
 
-}  // namespace detail
-}  // namespace keel
+}  // namespace keel::detail

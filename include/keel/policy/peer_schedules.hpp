@@ -51,9 +51,7 @@ struct DeepSpeedSchedule {
       if (lagged >= total) return floor;
       return detail::towards_one(floor, detail::ratio(total - lagged, total - rise));
     }
-    double const progress = detail::ratio(update - rise, total - rise);
-    if (progress >= 1) return floor;
-    return detail::towards_one(floor, (1 + math::cospi_unit(progress)) / 2);
+    return detail::cosine_factor(floor, update - rise, total - rise);
   }
 };
 

@@ -108,7 +108,7 @@ struct AdamW {
   using Coefficients = detail::AdamCoefficients;
 
   [[nodiscard]] static char const* name() { return "AdamW"; }
-  void validate() const { detail::check_adam("AdamW", *this); }
+  void validate() const { detail::check_adam(name(), *this); }
 
   [[nodiscard]] KEEL_HD Coefficients prepare(RuleStep step) const {
     return Coefficients::of(*this, step, step.lr * weight_decay);
@@ -132,7 +132,7 @@ struct Adam {
   using Coefficients = detail::AdamCoefficients;
 
   [[nodiscard]] static char const* name() { return "Adam"; }
-  void validate() const { detail::check_adam("Adam", *this); }
+  void validate() const { detail::check_adam(name(), *this); }
 
   [[nodiscard]] KEEL_HD Coefficients prepare(RuleStep step) const {
     return Coefficients::of(*this, step, weight_decay);

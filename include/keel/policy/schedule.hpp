@@ -32,6 +32,12 @@ KEEL_HD inline double ratio(std::int64_t part, std::int64_t whole) {
   return static_cast<double>(part) / static_cast<double>(greatest<std::int64_t>(whole, 1));
 }
 
+/// Half a cosine wave from 1 down to `floor`, after `done` of its `length` updates.
+KEEL_HD inline double cosine_factor(double floor, std::int64_t done, std::int64_t length) {
+  double const progress = ratio(done, length);
+  return progress >= 1 ? floor : towards_one(floor, (1 + math::cospi_unit(progress)) / 2);
+}
+
 template <class S>
 concept WarmsUp = requires(S schedule) { schedule.warmup + schedule.start; };
 
@@ -92,9 +98,7 @@ struct CosineDecay {
 
   [[nodiscard]] KEEL_HD double rate_factor(std::int64_t update) const {
     if (update < warmup) return detail::warmup_factor(*this, update);
-    double const progress = detail::ratio(update - warmup, total - warmup);
-    if (progress >= 1) return floor;
-    return detail::towards_one(floor, (1 + math::cospi_unit(progress)) / 2);
+    return detail::cosine_factor(floor, update - warmup, total - warmup);
   }
 };
 

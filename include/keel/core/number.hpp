@@ -1,0 +1,32 @@
+#pragma once
+
+#include <concepts>
+
+#include <keel/core/backend.hpp>
+
+namespace keel {
+
+/// A number given by value, or by a pointer into the back end's memory. A pointer is read when the
+/// step runs, which needs no synchronisation and lets a captured graph see new values.
+struct Number {
+  double value = 0;
+  float const* address = nullptr;
+  bool given = false;
+
+  Number() = default;
+  template <std::convertible_to<double> T>
+  Number(T number) : value(static_cast<double>(number)), given(true) {}
+  Number(float const* pointer) : address(pointer), given(true) {
+    if (pointer == nullptr) detail::refuse("null pointer given for a loss or a learning rate");
+  }
+
+  [[nodiscard]] KEEL_HD double read() const { return address != nullptr ? *address : value; }
+
+  /// Refuses a pointer that a back end cannot read. A short `name` needs no allocation.
+  template <Backend B>
+  void check(detail::Device<B> const& device, char const* name) const {
+    if (address != nullptr) device.check({name, address, 1, DType::f32});
+  }
+};
+
+}  // namespace keel
