@@ -38,10 +38,11 @@ concept DecisionTask = std::is_trivially_copyable_v<Task> && requires(Task const
 template <class B>
 class Streams;
 
-/// Pinned memory is the host's, and a device can copy to and from it without waiting.
-/// State lives as long as its owner. Scratch serves one call, and may be released while that call's
-/// work is still queued.
-enum class Lifetime : std::uint8_t { state, scratch, pinned };
+enum class Lifetime : std::uint8_t {
+  state,    ///< Lives as long as its owner.
+  scratch,  ///< Serves one call, and may be released while that call's work is still queued.
+  pinned,   ///< The host's. A device can copy to and from it without waiting.
+};
 
 /// Every allocation is aligned to this many bytes.
 inline constexpr std::size_t allocation_alignment = 256;

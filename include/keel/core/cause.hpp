@@ -14,16 +14,16 @@ enum class Cause : std::uint8_t {
   non_finite_loss,      ///< The forward pass failed, which no loss scale can mend.
   non_finite_probe,     ///< A probed tensor was not finite, though loss and gradients were.
   corrupt_weights,      ///< A weight was not finite before the step. Fatal.
-  loss_spike,
-  norm_spike,
-  divergence,          ///< The loss has climbed for many steps. The step is applied.
-  underflow,           ///< The largest gradient of a format was subnormal. The step is applied.
-  empty_batch,         ///< No rank had a valid token.
-  gradient_too_large,  ///< Finite, but past what the rule's arithmetic can hold.
-  rejected,            ///< A detector of the user's refused the step.
-  invalid_rate,        ///< The learning rate was negative or not finite. Fatal.
-  non_finite_update,   ///< Some elements had no finite result and kept their state. Fatal.
-  replicas_differ,     ///< The ranks' copies of the weights have drifted apart. Fatal.
+  loss_spike,           ///< The loss is far above its recent level.
+  norm_spike,           ///< The gradient norm is far above its recent level.
+  divergence,           ///< The loss has climbed for many steps. The step is applied.
+  underflow,            ///< The largest gradient of a format was subnormal. The step is applied.
+  empty_batch,          ///< No rank had a valid token.
+  gradient_too_large,   ///< Finite, but past what the rule's arithmetic can hold.
+  rejected,             ///< A detector of the user's refused the step.
+  invalid_rate,         ///< The learning rate was negative or not finite. Fatal.
+  non_finite_update,    ///< Some elements had no finite result and kept their state. Fatal.
+  replicas_differ,      ///< The ranks' copies of the weights have drifted apart. Fatal.
 };
 
 /// Whether the gradients were at fault for not being finite: what lowers a dynamic scale.

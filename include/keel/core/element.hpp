@@ -14,6 +14,7 @@ struct __nv_bfloat16;  // NOLINT(bugprone-reserved-identifier)
 
 namespace keel {
 
+/// The format of a tensor's elements.
 enum class DType : std::uint8_t { f32, f16, bf16 };
 
 /// Names the format of an element type. Specialise it to pass another library's 16-bit type.
@@ -44,11 +45,14 @@ concept Element = requires {
   { ElementTraits<T>::dtype } -> std::convertible_to<DType>;
 };
 
+/// The format of an element type.
 template <Element T>
 inline constexpr DType dtype_of = ElementTraits<T>::dtype;
 
+/// The bytes in one element.
 KEEL_HD constexpr std::int64_t size_of(DType dtype) { return dtype == DType::f32 ? 4 : 2; }
 
+/// "fp32", "fp16" or "bf16".
 constexpr char const* name_of(DType dtype) {
   if (dtype == DType::f32) return "fp32";
   return dtype == DType::f16 ? "fp16" : "bf16";

@@ -173,6 +173,7 @@ namespace detail {
   return text + detail::describe_action(r);
 }
 
+/// Writes `to_string(report)`.
 inline std::ostream& operator<<(std::ostream& out, StepReport const& report) {
   return out << to_string(report);
 }

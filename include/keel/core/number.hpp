@@ -10,8 +10,8 @@ namespace keel {
 /// step runs, which needs no synchronisation and lets a captured graph see new values.
 struct Number {
   double value = 0;
-  float const* address = nullptr;
-  bool given = false;
+  float const* address = nullptr;  ///< Read in place of `value`, if not null.
+  bool given = false;              ///< False for `Number{}`, which stands for none.
 
   Number() = default;
   template <std::convertible_to<double> T>
@@ -20,6 +20,7 @@ struct Number {
     if (pointer == nullptr) detail::refuse("null pointer given for a loss or a learning rate");
   }
 
+  /// The number now. Only code on the back end may call it for a pointer.
   [[nodiscard]] KEEL_HD double read() const { return address != nullptr ? *address : value; }
 
   /// Refuses a pointer that a back end cannot read. A short `name` needs no allocation.

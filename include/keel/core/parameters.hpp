@@ -13,6 +13,7 @@
 
 namespace keel {
 
+/// How steps treat one tensor.
 struct TensorOptions {
   bool decay = true;       ///< Whether the rule's weight decay applies.
   bool frozen = false;     ///< No step reads or writes a frozen tensor, and it holds no state.
@@ -31,7 +32,7 @@ struct TensorOptions {
 /// A declared tensor, by which a pass finds it without a search.
 template <Element T>
 struct Param {
-  std::size_t index = SIZE_MAX;
+  std::size_t index = SIZE_MAX;  ///< Its place among the list's distinct tensors.
 };
 
 namespace detail {

@@ -18,8 +18,8 @@ struct GradStats {
 
 /// Statistics of several tensors. Indices in `total` run through the tensors in order.
 struct ListStats {
-  GradStats total;
-  std::vector<GradStats> tensors;
+  GradStats total;                 ///< Of all tensors together.
+  std::vector<GradStats> tensors;  ///< Of each, in the order given.
 };
 
 /// What a `RecoveryPolicy` did about a step.
@@ -30,6 +30,7 @@ enum class Action : std::uint8_t {
   out_of_budget,  ///< It would have acted, but its budget is spent.
 };
 
+/// The enumerator's name.
 constexpr char const* name_of(Action action) {
   if (action == Action::retry) return "retry";
   if (action == Action::roll_back) return "roll_back";
@@ -38,8 +39,8 @@ constexpr char const* name_of(Action action) {
 
 /// One of the steps that led up to a report.
 struct PastStep {
-  std::int64_t step;
-  float loss;  ///< 0 if the step was given none.
+  std::int64_t step;  ///< As `StepReport::attempts` counts.
+  float loss;         ///< 0 if the step was given none.
   float grad_norm;
   float loss_scale;
   Cause cause;
@@ -61,12 +62,12 @@ struct Outcome {
   bool high_skip_rate = false;  ///< `skip_rate` is a quarter or more, over 20 steps at least.
   std::int64_t attempts = 0;    ///< Steps so far, this one included. A retry keeps its number.
   std::int64_t updates = 0;     ///< Steps applied so far: the schedule's index for the next one.
-  std::int64_t skips = 0;
+  std::int64_t skips = 0;       ///< Steps skipped so far.
   std::int64_t skips_in_a_row = 0;
   double skip_rate = 0;  ///< Over the last 64 steps.
 
-  std::int64_t samples = 0;  ///< In an engine's step, over all ranks.
-  std::int64_t tokens = 0;
+  std::int64_t samples = 0;       ///< In an engine's step, over all ranks.
+  std::int64_t tokens = 0;        ///< The valid tokens in those samples.
   std::int64_t position = 0;      ///< Of the first of those samples.
   std::int64_t micro_batch = -1;  ///< The one at fault, where the cause tells; otherwise -1.
   std::int32_t rank = -1;         ///< The same for the rank.
@@ -74,22 +75,22 @@ struct Outcome {
   std::int64_t non_finite = 0;  ///< Non-finite gradient elements, weights, or results.
   std::int64_t saturated = 0;   ///< This rank's weights that were held at their largest value.
   std::int64_t rejected = 0;    ///< This rank's weights or results that were not finite.
-  double loss = 0;
-  double grad_norm = 0;  ///< Unscaled, before clipping.
-  double max_grad = 0;   ///< The largest finite magnitude, unscaled, before clipping.
-  double clip_factor = 1;
-  double lr = 0;  ///< The rate of tensors in no group, schedule and rollbacks included.
-  float loss_scale = 1;
-  float next_loss_scale = 1;
+  double loss = 0;              ///< Unscaled. Meaningful if `has_loss`.
+  double grad_norm = 0;         ///< Unscaled, before clipping.
+  double max_grad = 0;          ///< The largest finite magnitude, unscaled, before clipping.
+  double clip_factor = 1;       ///< What clipping multiplied the gradients by.
+  double lr = 0;              ///< The rate of tensors in no group, schedule and rollbacks included.
+  float loss_scale = 1;       ///< The one that this step's gradients carried.
+  float next_loss_scale = 1;  ///< The one for the next backward pass.
   float first_loss_scale = 1;  ///< Of the first try since the last applied step.
 
   double usual = 0;               ///< The loss or norm that a spike or a divergence departs from.
   std::int64_t rising_since = 0;  ///< The step since which the loss has been above its best, or 0.
   std::int64_t diverged_at = 0;   ///< The step at which the last flagged divergence began, or 0.
 
-  std::int64_t tries = 0;  ///< Of this batch, this one included.
-  std::int64_t retries = 0;
-  std::int64_t rollbacks = 0;
+  std::int64_t tries = 0;          ///< Of this batch, this one included.
+  std::int64_t retries = 0;        ///< In the run so far.
+  std::int64_t rollbacks = 0;      ///< In the run so far.
   std::int64_t restored_step = 0;  ///< After a rollback, the step whose state is back.
   double rate_cut = 1;             ///< What rollbacks have multiplied the rate by.
 };
@@ -98,10 +99,10 @@ struct Outcome {
 
 /// What one step saw and did.
 struct StepReport : detail::Outcome {
-  std::string tensor = {};  ///< The tensor at fault, if the cause has one.
-  std::int64_t index = -1;  ///< Its first element at fault, or -1.
-  std::string probe = {};   ///< The first probe, in program order, that was not finite.
-  std::int64_t probe_index = -1;
+  std::string tensor = {};        ///< The tensor at fault, if the cause has one.
+  std::int64_t index = -1;        ///< Its first element at fault, or -1.
+  std::string probe = {};         ///< The first probe, in program order, that was not finite.
+  std::int64_t probe_index = -1;  ///< That probe's first element at fault, or -1.
   /// The data set's indices of the samples of `micro_batch`.
   std::vector<std::int64_t> suspect_samples = {};
   /// If the step has a cause: up to 16 tries, oldest first, that end with this one.

@@ -24,6 +24,7 @@ struct Shape {
   friend bool operator==(Shape const&, Shape const&) = default;
 };
 
+/// Such as "{768, 3072}".
 inline std::string to_string(Shape const& shape) {
   std::string text;
   for (std::int64_t const dim : shape.dims) text += detail::concat(text.empty() ? "" : ", ", dim);

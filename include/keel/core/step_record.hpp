@@ -68,8 +68,7 @@ struct StepRecord {
   LossRecord loss;
   Tally last_update;  ///< So that no rank stops alone over a result that only it saw.
   Tally replica;      ///< Its `checksum` is of the weights that every rank holds, or 0.
-  Tally
-      pieces;  ///< The micro-batches' own gradients: their peak, and the first that is not finite.
+  Tally pieces;       ///< Of the micro-batches' own gradients: the peak and the first fault.
   ProbeFault probe;
   std::uint64_t stop;
 };

@@ -18,8 +18,8 @@ namespace keel {
 
 /// The CPU back end. No result depends on `threads` or `isa`.
 struct Cpu {
-  int threads = 0;  ///< The most OpenMP threads to use, or 0 for OpenMP's own choice.
-  Isa isa = Isa::automatic;
+  int threads = 0;           ///< The most OpenMP threads to use, or 0 for OpenMP's own choice.
+  Isa isa = Isa::automatic;  ///< The code path: see `select_isa`.
   std::pmr::memory_resource* memory = nullptr;  ///< Supplies optimizer state, if given. Borrowed.
 };
 

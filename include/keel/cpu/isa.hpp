@@ -16,6 +16,7 @@ namespace keel {
 /// A CPU code path. All give the same bits.
 enum class Isa : std::uint8_t { automatic, scalar, avx2, avx512, neon };
 
+/// The enumerator's name.
 constexpr char const* name_of(Isa isa) {
   return std::array{"automatic", "scalar", "avx2", "avx512", "neon"}[static_cast<std::size_t>(isa)];
 }

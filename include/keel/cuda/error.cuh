@@ -17,6 +17,7 @@ class CudaError : public std::runtime_error {
                                           " (", cudaGetErrorString(code), ")")),
         code_(code) {}
 
+  /// What the call returned.
   [[nodiscard]] cudaError_t code() const noexcept { return code_; }
 
  private:

@@ -11,7 +11,7 @@ struct CrossEntropyResult {
   float loss = 0;                     ///< Never scaled. 0 with no tokens, NaN with a bad target.
   std::int64_t tokens = 0;            ///< Rows whose target is not `ignore_index`.
   std::int64_t bad_targets = 0;       ///< Those of them whose target is not a class.
-  std::int64_t first_bad_row = -1;    ///< Or -1.
+  std::int64_t first_bad_row = -1;    ///< The first row with such a target, or -1.
   std::int64_t first_bad_target = 0;  ///< That row's target.
 };
 

@@ -153,6 +153,7 @@ KEEL_HD KEEL_INLINE V fma(std::type_identity_t<V> a, std::type_identity_t<V> b, 
   return V(V::arithmetic::fma(a.floats, b.floats, c.floats));
 }
 
+/// The square root, correctly rounded.
 KEEL_DETAIL_ANY_SPACE
 template <Value V>
 KEEL_HD KEEL_INLINE V sqrt(V x) {
@@ -167,6 +168,7 @@ KEEL_HD KEEL_INLINE V if_less(V a, std::type_identity_t<V> b, std::type_identity
   return V(V::arithmetic::if_less(a.floats, b.floats, then.floats, otherwise.floats));
 }
 
+/// x with its sign bit cleared.
 KEEL_DETAIL_ANY_SPACE
 template <Value V>
 KEEL_HD KEEL_INLINE V abs(V x) {
@@ -174,11 +176,13 @@ KEEL_HD KEEL_INLINE V abs(V x) {
   return V(A::to_floats(A::bit_and(A::to_words(x.floats), A::splat_word(detail::magnitude_mask))));
 }
 
+/// The smaller, lane by lane, or `a` if either is NaN. `b` may be a float.
 template <Value V>
 KEEL_HD KEEL_INLINE V min(V a, std::type_identity_t<V> b) {
   return if_less(b, a, b, a);
 }
 
+/// The larger, lane by lane, or `a` if either is NaN. `b` may be a float.
 template <Value V>
 KEEL_HD KEEL_INLINE V max(V a, std::type_identity_t<V> b) {
   return if_less(a, b, b, a);

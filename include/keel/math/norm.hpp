@@ -23,8 +23,8 @@ struct Frame {
       float const half_pivot = math::mul(pivot, -0.5F);
       auto const found = team.template reduce<1, 1>([&](auto at) KEEL_DETAIL_INLINED {
         using V = typename decltype(at)::Value;
-        V half_distance =
-            settled(math::fma(x(at), 0.5F, V(half_pivot)));  // Halves cannot overflow.
+        // Halves cannot overflow.
+        V half_distance = settled(math::fma(x(at), 0.5F, V(half_pivot)));
         return terms(half_distance * per_column, math::abs(half_distance));
       });
       origin = math::fma(2.0F, found.lane[0], pivot);

@@ -10,6 +10,7 @@
 /// Device code spells out PTX, because `--use_fast_math` makes even `__fmul_rn` flush subnormals.
 namespace keel::math {
 
+/// `float` or `double`.
 template <class T>
 concept Real = std::same_as<T, float> || std::same_as<T, double>;
 
@@ -36,6 +37,7 @@ KEEL_HD KEEL_INLINE T mul(T a, T b) {
 #endif
 }
 
+/// a + b, with subnormals kept on a device.
 KEEL_HD KEEL_INLINE float add(float a, float b) {
 #if defined(__CUDA_ARCH__)
   asm("add.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -45,6 +47,7 @@ KEEL_HD KEEL_INLINE float add(float a, float b) {
 #endif
 }
 
+/// a - b, with subnormals kept on a device.
 KEEL_HD KEEL_INLINE float sub(float a, float b) {
 #if defined(__CUDA_ARCH__)
   asm("sub.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -54,6 +57,7 @@ KEEL_HD KEEL_INLINE float sub(float a, float b) {
 #endif
 }
 
+/// a / b, correctly rounded on a device too.
 KEEL_HD KEEL_INLINE float div(float a, float b) {
 #if defined(__CUDA_ARCH__)
   asm("div.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -73,6 +77,7 @@ KEEL_HD KEEL_INLINE float fma(float a, float b, float c) {
 #endif
 }
 
+/// a * b + c, rounded once.
 KEEL_HD KEEL_INLINE double fma(double a, double b, double c) {
 #if defined(__CUDA_ARCH__)
   return __fma_rn(a, b, c);
@@ -81,6 +86,7 @@ KEEL_HD KEEL_INLINE double fma(double a, double b, double c) {
 #endif
 }
 
+/// The square root, correctly rounded.
 KEEL_HD KEEL_INLINE float sqrt(float x) {
 #if defined(__CUDA_ARCH__)
   asm("sqrt.rn.f32 %0, %0;" : "+f"(x));
@@ -90,6 +96,7 @@ KEEL_HD KEEL_INLINE float sqrt(float x) {
 #endif
 }
 
+/// The square root, correctly rounded.
 KEEL_HD KEEL_INLINE double sqrt(double x) {
 #if defined(__CUDA_ARCH__)
   return __dsqrt_rn(x);
@@ -110,11 +117,13 @@ KEEL_HD KEEL_INLINE float if_less(float a, float b, float then, float otherwise)
 #endif
 }
 
+/// The smaller, or `a` if either is NaN. Unlike `std::min`, device code can call it.
 template <Real T>
 KEEL_HD constexpr T min(T a, T b) {
   return detail::least(a, b);
 }
 
+/// The larger, or `a` if either is NaN. Unlike `std::max`, device code can call it.
 template <Real T>
 KEEL_HD constexpr T max(T a, T b) {
   return detail::greatest(a, b);
@@ -125,6 +134,7 @@ KEEL_HD KEEL_INLINE bool is_finite(float x) {
   return detail::magnitude_bits(x) < detail::infinity_bits;
 }
 
+/// The same for a `double`.
 KEEL_HD KEEL_INLINE bool is_finite(double x) { return detail::is_finite(x); }
 
 }  // namespace keel::math

@@ -39,7 +39,9 @@ concept UpdateRule =
 ///
 /// `Master<W>` is the element type of the array kept beside weights of type `W`: `float` for a full
 /// copy, `bfloat16` for the bits of a remainder, or `void` for none. A load only starts, and a call
-/// of its result gives the value. Optional members: `seed`; `bf16_only`, to refuse fp16 weights.
+/// of its result gives the value. `store_weight` is given the new `value`, and as `in_range` the
+/// same held within the finite range of `W`. Optional members: `seed`; `bf16_only`, to refuse fp16
+/// weights.
 template <class S>
 concept StatePolicy = std::is_trivially_copyable_v<S> && Element<typename S::Slot> &&
                       requires(detail::Access<detail::Scalar> io, bfloat16* weights,
@@ -103,6 +105,7 @@ struct UpdateBody {
   using Master = typename State::template Master<W>;
   static constexpr int slot_count = Rule::slots > 0 ? Rule::slots : 1;
   static constexpr std::uint32_t weight_limit = largest_bits(dtype_of<W>);
+  /// What a slot is multiplied by, to overflow fp32 if rounding it could overflow `Slot`.
   static constexpr float slot_room = dtype_of<Slot> == DType::f16 ? 0x1.02p112F : 0x1.02p0F;
 
   template <math::Value V>

@@ -13,10 +13,11 @@ namespace keel {
 /// How the rows' losses become one. The mean is over the rows that are not ignored.
 enum class LossReduction : std::uint8_t { mean, sum };
 
+/// The settings of `cross_entropy`, and its optional arrays in the back end's memory.
 struct CrossEntropyOptions {
   Number loss_scale = 1;  ///< Multiplies the gradient alone: a value, or `opt.loss_scale_ptr()`.
-  std::int64_t ignore_index = -100;
-  double label_smoothing = 0;
+  std::int64_t ignore_index = -100;  ///< A row with this target has no loss and no gradient.
+  double label_smoothing = 0;        ///< The share of the target that is spread over all classes.
   LossReduction reduction = LossReduction::mean;
   float* row_losses = nullptr;        ///< Receives each row's loss. Without it a call allocates.
   float const* row_scales = nullptr;  ///< Multiplies each row's gradient, if given.

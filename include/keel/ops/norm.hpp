@@ -25,6 +25,7 @@ struct NormStatistics {
   float* rstd = nullptr;  ///< 1 / sqrt(variance + eps).
 };
 
+/// The settings of `layer_norm_backward` and `rms_norm_backward`.
 struct NormBackwardOptions {
   bool add_to_dx = false;            ///< For a residual stream, whose gradient is already there.
   bool add_to_weight_grads = false;  ///< The same for `dweight` and `dbias`.

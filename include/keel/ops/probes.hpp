@@ -110,9 +110,11 @@ class Probes {
     measure(name, values, count, scale_);
   }
 
+  /// `record` for a contiguous range, such as a span.
   void record(ProbeLabel name, detail::ProbedRange auto const& values) {
     record(name, std::ranges::data(values), std::ranges::ssize(values));
   }
+  /// `record_gradient` for a contiguous range.
   void record_gradient(ProbeLabel name, detail::ProbedRange auto const& values) {
     record_gradient(name, std::ranges::data(values), std::ranges::ssize(values));
   }

@@ -18,13 +18,14 @@ struct ProbeRange {
   std::string name;
   bool gradient = false;  ///< Whether it came from `record_gradient`.
   double max_abs = 0;
-  double rms = 0;
-  std::int64_t elements = 0;
+  double rms = 0;             ///< The root mean square.
+  std::int64_t elements = 0;  ///< Over all calls since the last `reset`.
   std::int64_t non_finite = 0;
 };
 
 /// A tensor that will not fit fp16.
 struct Misfit {
+  /// Why it does not fit: see `audit_fp16`.
   enum class Kind : std::uint8_t { too_large, too_small, non_finite };
 
   ProbeRange range;
@@ -58,6 +59,7 @@ inline std::vector<Misfit> audit_fp16(std::span<ProbeRange const> ranges, double
   return misfits;
 }
 
+/// One line that names the tensor and its fault.
 inline std::string to_string(Misfit const& misfit) {
   using detail::brief, detail::concat;
   ProbeRange const& range = misfit.range;
@@ -69,6 +71,7 @@ inline std::string to_string(Misfit const& misfit) {
                 range.gradient ? " at any scale that the other gradients allow" : "");
 }
 
+/// Writes `to_string(misfit)`.
 inline std::ostream& operator<<(std::ostream& out, Misfit const& misfit) {
   return out << to_string(misfit);
 }

@@ -28,10 +28,11 @@ struct UpdateTensor {
   std::array<typename State::Slot*, max_slots> slots = {};
 };
 
+/// The settings of one call of `update`.
 struct UpdateOptions {
   std::int64_t step = 1;       ///< Updates of these tensors, this one included.
   double grad_multiplier = 1;  ///< Applied to gradients first: unscaling times clipping.
-  bool zero_grads = false;
+  bool zero_grads = false;     ///< Clear the gradients in the same pass.
   /// With `step` and an element's place in the call, it decides stochastic rounding.
   std::int64_t seed = 0;
 };

@@ -79,7 +79,7 @@ class AnyClip {
 /// Any batch size policy, the user's own included.
 class AnyBatchSize {
  public:
-  Dataset data;
+  Dataset data;  ///< A copy of the held policy's.
 
   template <class P>
     requires(!std::same_as<P, AnyBatchSize> && BatchSizePolicy<P>)

@@ -39,7 +39,7 @@ class AnyScale {
     measures_ = true;
   }
 
-  /// The held policy's.
+  /// The held policy's name.
   [[nodiscard]] char const* name() const { return name_; }
   [[nodiscard]] std::string describe() const { return describe_(settings_); }
   void validate() const { validate_(settings_); }

@@ -34,7 +34,7 @@ constexpr void check_batch(std::string_view name, std::int64_t value) {
 /// Every rank runs `steps` micro-batches an update, so the global batch follows the world size.
 struct FixedAccumulation {
   std::int64_t steps = 1;
-  std::int64_t micro = 1;
+  std::int64_t micro = 1;  ///< Samples in a micro-batch.
   Dataset data = {};
 
   constexpr void validate() const {
@@ -55,7 +55,7 @@ struct FixedAccumulation {
 /// Every update has exactly `samples`, on any number of ranks.
 struct LockedGlobalBatch {
   std::int64_t samples = 0;
-  std::int64_t micro = 1;
+  std::int64_t micro = 1;  ///< The most samples in a micro-batch.
   Dataset data = {};
 
   constexpr void validate() const {
@@ -80,7 +80,7 @@ struct RampUp {
   std::int64_t samples = 0;
   std::int64_t increment = 1;
   std::int64_t ramp_samples = 0;
-  std::int64_t micro = 1;
+  std::int64_t micro = 1;  ///< The most samples in a micro-batch.
   Dataset data = {};
 
   constexpr void validate() const {

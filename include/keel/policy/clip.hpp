@@ -16,6 +16,7 @@ concept ClipPolicy =
       { policy.clip_factor(facts) } -> std::convertible_to<double>;
     };
 
+/// Leaves gradients as they are. The default.
 struct NoClip {
   [[nodiscard]] KEEL_HD static double clip_factor(StepFacts const& /*facts*/) { return 1; }
 };

@@ -13,7 +13,7 @@ struct Dataset {
   std::int64_t size = 0;    ///< Samples in an epoch, or 0 for an endless stream.
   std::int64_t epochs = 0;  ///< 0 for no limit.
   bool shuffle = false;     ///< A new order in each epoch, computed per index with no table.
-  std::uint64_t seed = 0;
+  std::uint64_t seed = 0;   ///< Decides the order, and `sample_seed`.
 
   constexpr void validate() const {
     detail::check_at_least("Dataset.size", size, 0);
@@ -23,6 +23,7 @@ struct Dataset {
     }
   }
 
+  /// The epoch of a position, counted from 0.
   [[nodiscard]] KEEL_HD constexpr std::int64_t epoch(std::int64_t position) const {
     return size > 0 ? position / size : 0;
   }

@@ -70,6 +70,7 @@ struct AnyOf {
   AnyOf() = default;
   explicit AnyOf(First const& head, Rest const&... tail) : first(head), others{tail...} {}
 
+  /// Each detector's own state.
   struct State {
     typename First::State first;
     typename Others::State others;

@@ -10,12 +10,12 @@ namespace keel {
 struct StepFacts {
   double loss = 0;  ///< Meaningful if `has_loss`.
   bool has_loss = false;
-  double grad_norm = 0;  ///< Unscaled, before clipping.
-  double max_grad = 0;   ///< The largest finite magnitude, unscaled.
-  std::int64_t non_finite = 0;
-  double loss_scale = 1;     ///< The scale that these gradients carry.
-  std::int64_t updates = 0;  ///< Steps applied before this one.
-  std::int64_t step = 1;     ///< This step's number, as its report gives it.
+  double grad_norm = 0;         ///< Unscaled, before clipping.
+  double max_grad = 0;          ///< The largest finite magnitude, unscaled.
+  std::int64_t non_finite = 0;  ///< Gradient elements that are infinite or NaN.
+  double loss_scale = 1;        ///< The scale that these gradients carry.
+  std::int64_t updates = 0;     ///< Steps applied before this one.
+  std::int64_t step = 1;        ///< This step's number, as its report gives it.
   /// The largest finite magnitude as the model stored it, scale included: in an engine, of any
   /// micro-batch.
   double max_stored = 0;

@@ -45,13 +45,14 @@ struct RobustLevel {
 
 /// Skips a step whose loss or gradient norm is far above its recent level.
 struct SpikeGuard {
-  double deviations = 7;     ///< A spike is so many mean deviations above the level,
-  double loss_factor = 1.3;  ///< and at least this multiple of it.
-  double norm_factor = 5;
+  double deviations = 7;         ///< A spike is so many mean deviations above the level,
+  double loss_factor = 1.3;      ///< and at least this multiple of it.
+  double norm_factor = 5;        ///< The same multiple for the gradient norm.
   std::int64_t window = 32;      ///< The steps that the level follows.
   std::int64_t warmup = 16;      ///< The steps to see before judging any.
   std::int64_t adopt_after = 5;  ///< After so many spikes in a row, the next is the new level.
 
+  /// The recent levels, and the spikes in a row.
   struct State {
     detail::RobustLevel loss;
     detail::RobustLevel norm;
@@ -116,6 +117,7 @@ struct DivergenceGuard {
   std::int64_t window = 16;        ///< The steps that the level follows.
   std::int64_t adopt_after = 200;  ///< After so many reports in a row, the level is the new usual.
 
+  /// The loss's level now, and the ones that it is held against.
   struct State {
     detail::RobustLevel loss;
     detail::RobustLevel noise;  ///< Of the change from step to step, while the loss is not rising.

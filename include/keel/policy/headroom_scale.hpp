@@ -15,12 +15,13 @@ namespace keel {
 /// overflow was inside the backward pass, where no step can measure: half of that scale is then
 /// remembered as a ceiling, which doubles after each `window` of applied steps.
 struct HeadroomScale {
-  double initial = 65536;
-  double headroom = 16;  ///< How many times the recent peak would still fit.
+  double initial = 65536;  ///< A power of two, as are `floor` and `cap`.
+  double headroom = 16;    ///< How many times the recent peak would still fit.
   std::int64_t window = 2000;
   double floor = 0x1p-8;
   double cap = 0x1p32;
 
+  /// The scale, and what it has learnt of the gradients.
   struct State {
     double scale;
     double peak;         ///< The largest unscaled gradient of late.

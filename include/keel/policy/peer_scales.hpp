@@ -47,7 +47,7 @@ struct DeepSpeedScale {
   std::int64_t hysteresis = 2;
   double floor = 1;
   bool consecutive_hysteresis = false;  ///< Whether each clean step restores the hysteresis.
-  bool raise_at_floor = true;
+  bool raise_at_floor = true;           ///< Whether a fall that is due at the floor ends the run.
   bool late_growth = true;  ///< The first rise takes one more step, as from version 0.17.1 on.
 
   using State = detail::SteppedScale::State;
@@ -88,8 +88,8 @@ struct DeepSpeedScale {
 struct FairseqScale {
   double initial = 32768;
   std::int64_t window = 2000;
-  double factor = 2;
-  double tolerance = 0;              ///< The share of overflowing steps that lowers the scale.
+  double factor = 2;     ///< What a rise multiplies the scale by, and a fall divides it by.
+  double tolerance = 0;  ///< The share of overflowing steps that lowers the scale.
   double floor = detail::min_scale;  ///< `threshold`.
   double minimum = 1e-4;             ///< `min_loss_scale`: reaching it ends the run.
 

@@ -12,14 +12,15 @@ namespace keel {
 /// DeepSpeed's `WarmupLR`, `WarmupDecayLR` and `WarmupCosineLR`. They lag one update, so updates 0
 /// and 1 both use `start`, except that the cosine one begins at 0.
 struct DeepSpeedSchedule {
+  /// What follows the warm-up, which picks one of the three.
   enum class Decay : std::uint8_t { none, linear, cosine };
 
   Decay decay = Decay::none;
   std::int64_t warmup = 0;  ///< 1 counts as 2. With 0, which DeepSpeed refuses, there is none.
   std::int64_t total = 0;   ///< A decay needs it.
-  double floor = 0;
-  double start = 0;
-  bool log_warmup = true;  ///< Whether the rise is logarithmic, or a line.
+  double floor = 0;         ///< The factor that a decay ends at.
+  double start = 0;         ///< The factor that the warm-up begins at.
+  bool log_warmup = true;   ///< Whether the rise is logarithmic, or a line.
 
   [[nodiscard]] std::string describe() const {
     char const* const decays[] = {"none", "linear", "cosine"};

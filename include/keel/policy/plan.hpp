@@ -13,13 +13,14 @@ namespace keel {
 struct MicroBatch {
   std::int64_t index = 0;  ///< Within its update. It runs on rank `index % world`.
   std::int64_t first = 0;  ///< The position of its first sample.
-  std::int64_t count = 0;
+  std::int64_t count = 0;  ///< Its samples.
   Dataset data = {};
 
-  /// The index in the data set of its `i`th sample, and that sample's own random bits.
+  /// The index in the data set of its `i`th sample.
   [[nodiscard]] KEEL_HD constexpr std::int64_t sample(std::int64_t i) const {
     return data.sample(first + i);
   }
+  /// That sample's own random bits, for the model's dropout.
   [[nodiscard]] KEEL_HD constexpr std::uint64_t seed(std::int64_t i) const {
     return data.sample_seed(first + i);
   }
@@ -28,15 +29,16 @@ struct MicroBatch {
 /// The samples of one update, and one rank's share of them. It never crosses an epoch's end, so an
 /// epoch's last window may be short.
 struct Window {
-  std::int64_t first = 0;
-  std::int64_t samples = 0;        ///< On all ranks; 0 once the last epoch is over.
-  std::int64_t micro_batches = 0;  ///< On all ranks.
-  std::int64_t rounds = 0;         ///< Passes of the busiest rank.
-  std::vector<MicroBatch> share = {};
+  std::int64_t first = 0;              ///< The position of its first sample.
+  std::int64_t samples = 0;            ///< On all ranks; 0 once the last epoch is over.
+  std::int64_t micro_batches = 0;      ///< On all ranks.
+  std::int64_t rounds = 0;             ///< Passes of the busiest rank.
+  std::vector<MicroBatch> share = {};  ///< This rank's micro-batches.
 
   /// The position of the next update.
   [[nodiscard]] constexpr std::int64_t end() const { return first + samples; }
 
+  /// The samples in `share`.
   [[nodiscard]] constexpr std::int64_t share_samples() const {
     std::int64_t count = 0;
     for (MicroBatch const& batch : share) count += batch.count;

@@ -18,8 +18,8 @@ struct History {
   PastStep ring[length];
   std::int64_t count;
   std::int64_t batches;
-  std::uint64_t skipped;  ///< A bit for each of the last 64 of them.
-  std::int64_t skips;     ///< How many of them are set.
+  std::uint64_t skipped;  ///< A bit for each of the last 64 batches.
+  std::int64_t skips;     ///< How many of those bits are set.
 
   /// Also sets the outcome's skip rate.
   KEEL_HD void add(Outcome& outcome) {

@@ -52,9 +52,9 @@ struct Retry {
 /// since, and lowers the rate.
 struct Rollback {
   std::int64_t every = 50;  ///< Updates between snapshots.
-  std::int64_t keep = 2;
+  std::int64_t keep = 2;    ///< Snapshots held at a time, from 2 to 64.
   std::int64_t budget = 3;  ///< The most rollbacks in the run; 0 turns them off.
-  double lr_factor = 0.5;
+  double lr_factor = 0.5;   ///< What each rollback multiplies the rate by.
   std::int64_t skips = 20;  ///< So many in a row are a dead end, unless the scale is to blame.
 
   [[nodiscard]] std::string describe() const {
@@ -87,7 +87,7 @@ struct Rollback {
   }
 };
 
-/// Both.
+/// A `Retry` and a `Rollback` as one policy. The rollback is asked first.
 struct Recovery {
   Retry retry = {};
   Rollback rollback = {};

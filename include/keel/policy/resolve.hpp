@@ -37,6 +37,7 @@ struct Group {
   Rule rule;
 };
 
+/// Lets `Group{"name", AdamW{}}` name no type.
 template <UpdateRule Rule>
 Group(std::string, Rule) -> Group<Rule>;
 

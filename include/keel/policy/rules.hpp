@@ -154,6 +154,7 @@ struct Sgd {
   static constexpr int slots = 1;
   static constexpr double max_gradient = 0x1p126;
 
+  /// One tensor's settings for one step.
   struct Coefficients {
     float lr;
     float momentum;
@@ -187,13 +188,14 @@ struct Sgd {
 /// Steps by the sign of a moving average, with decoupled weight decay. Slot: that average.
 struct Lion {
   double lr = 1e-4;
-  double beta1 = 0.9;
-  double beta2 = 0.99;
+  double beta1 = 0.9;   ///< The average's weight in the direction of a step.
+  double beta2 = 0.99;  ///< Its weight in the next average.
   double weight_decay = 0;
 
   static constexpr int slots = 1;
   static constexpr double max_gradient = 0x1p126;
 
+  /// One tensor's settings for one step.
   struct Coefficients {
     detail::Average direction;
     detail::Average memory;

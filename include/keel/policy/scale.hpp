@@ -85,9 +85,9 @@ struct DynamicScale {
   std::int64_t window = 2000;   ///< Applied steps with no overflow between them before each rise.
   std::int64_t hysteresis = 1;  ///< The scale falls from this overflow on, counted since a rise.
   double floor = 1;             ///< May be below 1.
-  double cap = 0x1p64;
-  double growth = 2;
-  double backoff = 0.5;
+  double cap = 0x1p64;          ///< The highest scale.
+  double growth = 2;            ///< What a rise multiplies the scale by.
+  double backoff = 0.5;         ///< What a fall multiplies it by.
 
   using State = detail::SteppedScale::State;
 

@@ -60,6 +60,7 @@ void check_schedule(std::string_view name, S const& schedule, std::int64_t least
 
 }  // namespace detail
 
+/// The full rate, after a warm-up if there is one. The default.
 struct ConstantRate {
   std::int64_t warmup = 0;
   double start = 0;

@@ -7,6 +7,7 @@
 
 namespace keel {
 
+/// How an engine adds the ranks' gradients.
 enum class Reduction : std::uint8_t {
   plain,    ///< The communicator's own sum, in fp32. Equal across world sizes within rounding.
   ordered,  ///< Owners add the micro-batches in order. The same bits on any number of ranks.
@@ -45,7 +46,7 @@ using Zero3 = detail::FixedStage<3>;       ///< Also shards the weights.
 
 /// The strategy whose stage is chosen at run time.
 struct Sharding {
-  int stage = 0;
+  int stage = 0;  ///< 0 for `Replicated`, or 1 to 3 for `Zero1` to `Zero3`.
   Reduction reduction = Reduction::plain;
   /// Keeps optimizer state and accumulator in host memory. On the CPU they are there already.
   bool offload = false;
@@ -54,6 +55,7 @@ struct Sharding {
   /// Compares the ranks' copies of the weights every so many steps; 0 for never.
   std::int64_t digest_every = 0;
 
+  /// The settings of any strategy, checked.
   template <ShardingStrategy S>
   static Sharding from(S const& s) {
     Sharding const sharding{s.stage, s.reduction, s.offload, s.bucket_elements, s.digest_every};

@@ -8,8 +8,7 @@
 #include <keel/math/update.hpp>
 #include <keel/policy/lines.hpp>
 
-// In each policy an fp32 weight is its own master. `in_range` is `value` held within the finite
-// range of `W`.
+// In each policy an fp32 weight is its own master.
 namespace keel {
 namespace detail {
 
@@ -100,7 +99,7 @@ struct RemainderState : detail::Fp32Slots {
 /// No master, and slots in bf16. Each store rounds up or down at random, so that updates and decays
 /// which are too small for bf16 still happen in the mean.
 struct StochasticState {
-  std::int64_t seed = 0;
+  std::int64_t seed = 0;  ///< With the update, the tensor and the index, it decides each rounding.
 
   template <Element W>
   using Master = void;
