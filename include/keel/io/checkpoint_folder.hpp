@@ -74,10 +74,6 @@ inline constexpr NamePattern checkpoint_names{"step-", "-save-", "", 8, 1};
 inline constexpr NamePattern partial_names{".step-", "-save-", ".partial", 8, 1};
 inline constexpr NamePattern shard_names{"rank-", "-of-", ".safetensors", 5, 5};
 
-inline Path partial_of(Path const& checkpoint) {
-  return checkpoint.parent_path() / concat(".", checkpoint.filename().string(), ".partial");
-}
-
 inline bool is_own_file(std::string const& name) {
   return name == manifest_name || name == damage_note || shard_names.match(name);
 }

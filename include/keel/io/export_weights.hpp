@@ -39,7 +39,7 @@ class WeightsWriter {
   void write(Path const& path) {
     state_.require_values("export_weights");
     auto const lists = gather(state_, [&] { return to_text(own_entries()); });
-    Path const partial = path.parent_path() / concat(".", path.filename().string(), ".partial");
+    Path const partial = partial_of(path);
     std::error_code ignored;
     try {
       together(state_, [&] {
@@ -160,8 +160,7 @@ class WeightsWriter {
   void check_range(Share const& part, std::span<float const> values) const {
     if (all_fit(options_.dtype, values)) return;
     for (std::int64_t index = part.offset; float const value : values) {
-      std::uint32_t const bits = magnitude_bits(value);
-      if (bits > largest_bits(options_.dtype) && bits < infinity_bits) {
+      if (saturates(value, options_.dtype)) {
         refuse("'", state_.tensors().all()[part.tensor].name, "' has ", value, " at index ", index,
                ", which ", name_of(options_.dtype), " cannot hold; export it in a wider type");
       }

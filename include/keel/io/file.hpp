@@ -142,6 +142,11 @@ inline void make_writable_folder(Path const& path) {
   if (::access(path.c_str(), W_OK | X_OK) != 0) fail_to("write to", path);
 }
 
+/// The hidden name that a file or folder has while it is not whole.
+inline Path partial_of(Path const& path) {
+  return path.parent_path() / concat(".", path.filename().string(), ".partial");
+}
+
 /// Renames within one folder, atomically and durably.
 inline void commit(Path const& from, Path const& to) {
   std::error_code error;

@@ -40,8 +40,7 @@ class Saturation {
     DType const type = state_.tensors().all()[tensor].weight_type;
     if (type == DType::f32 || all_fit(type, values)) return;
     for (float const value : values) {
-      std::uint32_t const bits = magnitude_bits(value);
-      if (bits > largest_bits(type) && bits < infinity_bits) tallies_[tensor].add(1, bits);
+      if (saturates(value, type)) tallies_[tensor].add(1, magnitude_bits(value));
     }
   }
 

@@ -50,7 +50,7 @@ inline std::string outcome_of(std::function<std::string()> const& action) {
   } catch (std::exception const& error) {
     return "r" + reason(error);
   } catch (...) {
-    return "ran exception of an unknown type";
+    return concat("r", "an exception of an unknown type");
   }
 }
 

@@ -55,10 +55,7 @@ class Reference {
     if (Number const rate = fetch(live.device(), &live.control()->user_rate); rate.given)
       step_.control()->user_rate = on_host(live.device(), rate);
     step_.control()->probe = fetch(live.device(), &live.control()->probe);
-    std::vector<bool> active(live.tensors().all().size());
-    for (Segment const& segment : live.segments())
-      active[static_cast<std::size_t>(segment.tensor)] = segment.grads != nullptr;
-    step_.publish(active);
+    step_.publish_bound();
   }
 
   /// Takes an optimizer's step.

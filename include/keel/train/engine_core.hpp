@@ -76,17 +76,18 @@ class EngineCore {
   template <std::invocable<TensorInit const&> Fill>
   void initialize(Fill fill) {
     require_between_steps("initialize");
-    for (std::size_t index = 0; Tensor const& tensor : parts_->shards.tensors.all()) {
-      if (tensor.declared) {
-        std::vector<float> values(static_cast<std::size_t>(tensor.count));
-        succeed_together(link_, [&] { fill(TensorInit{tensor.name, tensor.shape, values}); });
-        link_.host_broadcast(std::span(values), 0);
-        link_.main()
-            .synchronize();  // Under offload, the last weights may still be on their way out.
-        parts_->updater.with_step(
-            [&](auto& step) { write_tensor(parts_->shards, step, index, values); });
-      }
-      ++index;
+    std::vector<TensorShares> const shares = parts_->updater.with_step(
+        [&](auto& step) { return shares_by_tensor(parts_->shards, step); });
+    for (std::size_t index = 0; index < shares.size(); ++index) {
+      Tensor const& tensor = parts_->shards.tensors.all()[index];
+      if (!tensor.declared) continue;
+      std::vector<float> values(static_cast<std::size_t>(tensor.count));
+      succeed_together(link_, [&] { fill(TensorInit{tensor.name, tensor.shape, values}); });
+      link_.host_broadcast(std::span(values), 0);
+      // Under offload, the last weights may still be on their way out.
+      link_.main().synchronize();
+      parts_->updater.with_step(
+          [&](auto& step) { write_tensor(link_.main(), step, tensor, shares[index], values); });
     }
     parts_->store.forget();
     needs_values_ = false;

@@ -35,7 +35,7 @@ class EngineState final : public StepState<B, Holder, T, P> {
       Strip const& strip = shards.layout.strips()[bucket.strip];
       if (!strip.frozen || strip.borrowed) continue;
       bool const whole = shards.plan.stage < 3;
-      for (Piece const& piece : whole ? bucket.pieces : shards.plan.held(bucket)) {
+      for (Piece const& piece : shards.plan.resident(bucket)) {
         if (piece.count == 0) continue;
         list.push_back({piece.tensor,
                         piece.offset,

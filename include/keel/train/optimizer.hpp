@@ -41,7 +41,7 @@ class Optimizer {
   template <class... Settings>
   Optimizer(B backend, Parameters<T> const& params, Settings const&... settings)
       : peers_(join(backend, settings...)), step_(build(backend, tensors_of(params), settings...)) {
-    publish();
+    step_.publish_bound(rank());
     step_.refresh_masters();
   }
 
@@ -97,9 +97,7 @@ class Optimizer {
   [[nodiscard]] float loss_scale() const { return step_.progress().outcome.next_loss_scale; }
 
   /// The same number in the back end's memory, at an address that never changes. Does not wait.
-  [[nodiscard]] float const* loss_scale_ptr() const {
-    return &step_.control()->progress.outcome.next_loss_scale;
-  }
+  [[nodiscard]] float const* loss_scale_ptr() const { return step_.loss_scale_ptr(); }
 
   /// Steps taken, and steps applied. They throw as `report` does, so that a loop on them ends.
   [[nodiscard]] std::int64_t attempts() const {
@@ -137,7 +135,7 @@ class Optimizer {
     tensors().check_same_model(moved);
     check_memory(step_.device(), moved);
     step_.rebind(moved, detail::whole_segments(moved));
-    publish();
+    step_.publish_bound(rank());
   }
 
   /// Copies weights into their masters. Call it after writing to 16-bit weights, or the next update
@@ -272,8 +270,7 @@ class Optimizer {
         return detail::snapshot_bytes<detail::Native<T>, Resolved>(step.segments(), list,
                                                                    step.groups(), false, 0, 1);
       };
-      extras_.build(device, first, &step.control()->progress.outcome.next_loss_scale, bytes,
-                    settings...);
+      extras_.build(device, first, step.loss_scale_ptr(), bytes, settings...);
       return step;
     };
     if constexpr (shared) {
@@ -283,13 +280,6 @@ class Optimizer {
     } else {
       return own();
     }
-  }
-
-  void publish() {
-    std::vector<bool> active(tensors().all().size());
-    for (detail::Segment const& segment : step_.segments())
-      active[static_cast<std::size_t>(segment.tensor)] = segment.grads != nullptr;
-    step_.publish(active, rank());
   }
 
   [[nodiscard]] detail::Segment const& segment_of(std::string_view name) const {

@@ -15,14 +15,6 @@
 
 namespace keel::detail {
 
-/// The shares that a rank keeps in a snapshot. No step changes a frozen tensor.
-inline std::vector<Share> snapshot_shares(std::vector<Share> held, TensorList const& tensors,
-                                          int rank, int world) {
-  std::erase_if(held,
-                [&](Share const& share) { return tensors.all()[share.tensor].options.frozen; });
-  return owned_shares(held, rank, world);
-}
-
 /// The host bytes of one snapshot of a step's segments. With `everywhere`, all ranks have them.
 template <Element T, PolicySet P>
 std::size_t snapshot_bytes(std::span<Segment const> segments, TensorList const& tensors,
@@ -46,24 +38,13 @@ std::size_t snapshot_bytes(std::span<Segment const> segments, TensorList const& 
 
 /// Copies this rank's part of the arrays to `bytes`, or back from there.
 inline void move_snapshot(RunState& state, std::byte* bytes, bool restore) {
-  for (Share share :
-       snapshot_shares(state.shares(), state.tensors(), state.rank(), state.world())) {
+  for (Share share : owned_shares(state.trained_shares(), state.rank(), state.world())) {
     share.for_each_array([&](ShareArray array) {
       auto const size = static_cast<std::size_t>(share.count * size_of(array.type));
       restore ? state.upload(share, array.data, bytes, size)
               : state.download(share, bytes, array.data, size);
       bytes += size;
     });
-  }
-}
-
-/// Gives all ranks the parts of replicated state that each has restored.
-inline void spread_snapshot(RunState& state) {
-  std::vector<Share> common = state.shares();
-  std::erase_if(common, [](Share const& share) { return !share.everywhere; });
-  for (int root = 0; root < state.world(); ++root) {
-    for (Share share : snapshot_shares(common, state.tensors(), root, state.world()))
-      share.for_each_array([&](ShareArray array) { state.replicate(share, array, root); });
   }
 }
 
@@ -195,7 +176,7 @@ class Rescuer {
     taken_.resize(before(began) + 1);
     Snapshot const& snapshot = taken_.back();
     move_snapshot(state, snapshot.arrays, true);
-    spread_snapshot(state);
+    state.spread(state.trained_shares(), [](Share const&) { return true; });
     state.set_steps(snapshot.steps);
     state.publish(false);
 

@@ -90,6 +90,13 @@ class RunState {
   /// For an owner whose model reads copies of the weights.
   std::function<void()> after_publish;
 
+  /// The shares that steps change.
+  [[nodiscard]] std::vector<Share> trained_shares() const {
+    std::vector<Share> list = shares();
+    std::erase_if(list, [&](Share const& s) { return tensors().all()[s.tensor].options.frozen; });
+    return list;
+  }
+
   /// The shares that this rank answers for.
   [[nodiscard]] std::vector<Share> owned() const {
     return ranks_differ() ? shares() : owned_shares(shares(), rank(), world());
@@ -98,7 +105,12 @@ class RunState {
   /// Collective. After each rank has written what it owns, gives all ranks what they all hold.
   template <std::predicate<Share const&> Written>
   void spread(Written written) {
-    std::vector<Share> common = shares();
+    spread(shares(), written);
+  }
+
+  /// The same where the ranks have divided only `common` among them.
+  template <std::predicate<Share const&> Written>
+  void spread(std::vector<Share> common, Written written) {
     std::erase_if(common, [](Share const& share) { return !share.everywhere; });
     for (int root = 0; root < world(); ++root) {
       for (Share share : owned_shares(common, root, world())) {

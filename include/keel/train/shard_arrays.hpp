@@ -29,6 +29,11 @@ struct ShardPlan : Sharding {
   [[nodiscard]] std::vector<Piece> held(Bucket const& bucket) const {
     return stage == 0 ? bucket.pieces : ShardLayout::owned(bucket, rank);
   }
+
+  /// The pieces whose declared weights this rank keeps between passes.
+  [[nodiscard]] std::vector<Piece> resident(Bucket const& bucket) const {
+    return stage < 3 ? bucket.pieces : held(bucket);
+  }
 };
 
 /// A bucket's array, or only this rank's slice of it.
@@ -84,8 +89,8 @@ struct ShardArrays {
   float* own_usage = nullptr;                ///< By tensor: 1 if this rank gave it a gradient.
   float* usage = nullptr;
   float* loss_scale = nullptr;  ///< Under offload, the copy that kernels read.
-  PlannedTable<Segment>
-      replica;  ///< The weights that every rank holds, if they are to be compared.
+  /// The weights that every rank holds, if they are to be compared.
+  PlannedTable<Segment> replica;
 
   ShardArrays(Arena& device, Arena& host, TensorList const& tensors, ShardLayout const& layout,
               ShardPlan const& plan)

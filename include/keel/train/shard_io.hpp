@@ -13,7 +13,7 @@
 #include <keel/train/shards.hpp>
 #include <keel/train/share_values.hpp>
 
-// Whole tensors into and out of their shards. All of it is collective, and waits.
+// Whole tensors into and out of their shards. All ranks take part, and each waits.
 namespace keel {
 
 /// A declared tensor to be given its first values, which are zero until then.
@@ -28,36 +28,43 @@ namespace detail {
 template <class S>
 concept HoldsState = requires(S step) { step.segments(), step.device(); };
 
+/// This rank's parts of one tensor.
+struct TensorShares {
+  std::vector<Share> seen;  ///< The weights that the model reads, if the tensor is declared.
+  std::vector<Share> held;  ///< What the step updates.
+};
+
+/// By tensor, so that writing all tensors takes one walk over the pieces.
+template <Backend B, HoldsState Step>
+std::vector<TensorShares> shares_by_tensor(Shards<B> const& shards, Step const& step) {
+  std::vector<TensorShares> all(shards.tensors.all().size());
+  for (std::size_t b = 0; Bucket const& bucket : shards.layout.buckets()) {
+    BucketView const weights = shards.arrays.buckets[b++].weights;
+    if (shards.layout.strips()[bucket.strip].borrowed) continue;
+    for (Piece const& piece : shards.plan.resident(bucket)) {
+      Segment seen =
+          segment_of(shards.tensors.all()[piece.tensor], piece.tensor, piece.offset, piece.count);
+      seen.weights = weights.at(piece.place);
+      all[piece.tensor].seen.push_back(step.share(seen));
+    }
+  }
+  for (Segment const& segment : step.segments())
+    all[static_cast<std::size_t>(segment.tensor)].held.push_back(step.share(segment));
+  return all;
+}
+
 /// Writes this rank's part of a declared tensor: the weights that the model sees, and the masters.
 template <Backend B, HoldsState Step>
-void write_tensor(Shards<B> const& shards, Step& step, std::size_t index,
-                  std::span<float const> values) {
+void write_tensor(Device<B> const& device, Step& step, Tensor const& tensor,
+                  TensorShares const& shares, std::span<float const> values) {
   step.note_load();
-  Tensor const& tensor = shards.tensors.all()[index];
   for (std::size_t i = 0; i < values.size(); ++i) {
     if (magnitude_bits(values[i]) <= largest_bits(tensor.weight_type)) continue;
     refuse("'", tensor.name, "' starts with ", values[i], " at index ", i, ", which ",
            name_of(tensor.weight_type), " cannot hold");
   }
-  auto const write = [&](auto const& device, Segment const& segment) {
-    Share const share = step.share(segment);
-    write_precise(device, share,
-                  values.subspan(static_cast<std::size_t>(share.offset),
-                                 static_cast<std::size_t>(share.count)));
-  };
-  Strip const& strip = shards.layout.strips()[shards.layout.placement(index).strip];
-  for (std::size_t b = strip.first_bucket; b < strip.end_bucket; ++b) {
-    Bucket const& bucket = shards.layout.buckets()[b];
-    for (Piece const& piece : shards.plan.stage < 3 ? bucket.pieces : shards.plan.held(bucket)) {
-      if (piece.tensor != index) continue;
-      Segment seen = segment_of(tensor, index, piece.offset, piece.count);
-      seen.weights = shards.arrays.buckets[b].weights.at(piece.place);
-      write(shards.link.main(), seen);
-    }
-  }
-  for (Segment const& segment : step.segments()) {
-    if (static_cast<std::size_t>(segment.tensor) == index) write(step.device(), segment);
-  }
+  for (Share const& share : shares.seen) write_precise(device, share, share.within(values));
+  for (Share const& share : shares.held) write_precise(step.device(), share, share.within(values));
 }
 
 /// Gives every rank rank 0's borrowed weights, and sets their masters.

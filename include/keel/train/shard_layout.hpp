@@ -68,7 +68,6 @@ class ShardLayout {
     for (std::size_t strip = 0; strip < strips_.size(); ++strip) cut(strip, tensors.all());
   }
 
-  [[nodiscard]] int world() const { return world_; }
   [[nodiscard]] std::vector<Unit> const& units() const { return units_; }
   [[nodiscard]] std::vector<Strip> const& strips() const { return strips_; }
   [[nodiscard]] std::vector<Bucket> const& buckets() const { return buckets_; }

@@ -40,6 +40,12 @@ struct Share {
     return cut;
   }
 
+  /// Its elements among those of the whole tensor.
+  template <std::floating_point Value>
+  [[nodiscard]] std::span<Value> within(std::span<Value> whole) const {
+    return whole.subspan(static_cast<std::size_t>(offset), static_cast<std::size_t>(count));
+  }
+
   /// Visits it in parts that are small enough to copy through the cache.
   template <std::invocable<Share const&> Visit>
   void for_each_part(Visit visit) const {

@@ -50,10 +50,15 @@ void read_precise(Memory const& memory, Share const& share, std::span<float> val
     io.store(values.data(), join_remainder(io.load(weights.data()), io.load(remainders.data())));
 }
 
-/// A finite value that `dtype` cannot hold becomes the largest that it can.
-inline float saturated(float value, DType dtype) {
+/// Whether a value is finite, but too large for `dtype`.
+inline bool saturates(float value, DType dtype) {
   std::uint32_t const magnitude = magnitude_bits(value);
-  if (magnitude <= largest_bits(dtype) || magnitude >= infinity_bits) return value;
+  return magnitude > largest_bits(dtype) && magnitude < infinity_bits;
+}
+
+/// Such a value becomes the largest that `dtype` can hold.
+inline float saturated(float value, DType dtype) {
+  if (!saturates(value, dtype)) return value;
   return bit_cast<float>((bit_cast<std::uint32_t>(value) & ~magnitude_mask) | largest_bits(dtype));
 }
 
@@ -106,8 +111,7 @@ struct Field {
 template <Backend B>
 void read_field(Device<B> const& device, Share const& share, Field field, std::span<float> tensor) {
   share.for_each_part([&](Share const& part) {
-    auto const values =
-        tensor.subspan(static_cast<std::size_t>(part.offset), static_cast<std::size_t>(part.count));
+    auto const values = part.within(tensor);
     field.slot == Field::weights().slot
         ? read_precise(device, part, values)
         : read_values(device, part.slots[static_cast<std::size_t>(field.slot)], values);

@@ -181,6 +181,14 @@ class Step {
     layout_.storage.fill(device_, std::span<Segment const>(segments_), layout_.table);
   }
 
+  /// The same, where the tensors with gradients are those whose segments have a buffer.
+  void publish_bound(int rank = -1) {
+    std::vector<bool> active(tensors_.all().size());
+    for (Segment const& segment : segments_)
+      active[static_cast<std::size_t>(segment.tensor)] = segment.grads != nullptr;
+    publish(active, rank);
+  }
+
   /// Takes a list of the same model at other addresses, and segments that differ from the present
   /// ones only in their weights and gradients. `publish` must follow.
   void rebind(TensorList tensors, std::span<Segment const> moved) {
@@ -263,6 +271,9 @@ class Step {
   [[nodiscard]] GroupTable<Rule> const& groups() const { return groups_; }
   [[nodiscard]] Device<B> const& device() const { return device_; }
   [[nodiscard]] Control<P>* control() const { return layout_.control; }
+  [[nodiscard]] float const* loss_scale_ptr() const {
+    return &layout_.control->progress.outcome.next_loss_scale;
+  }
   [[nodiscard]] std::size_t bytes() const { return memory_.bytes(); }
 
  private:

@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include <keel/cpu/streams.hpp>
@@ -59,8 +60,7 @@ class Updater {
   }
 
   [[nodiscard]] float const* loss_scale_ptr() const {
-    return resident_ ? &resident_->control()->progress.outcome.next_loss_scale
-                     : shards_.arrays.loss_scale;
+    return resident_ ? resident_->loss_scale_ptr() : shards_.arrays.loss_scale;
   }
 
   /// Follows the shards' `rebind`.
