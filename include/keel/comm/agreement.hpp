@@ -74,6 +74,9 @@ void succeed_together(Link<B>& link, Action action) {
   } catch (std::exception const& thrown) {
     error = std::current_exception();
     message = thrown.what();
+  } catch (...) {
+    error = std::current_exception();
+    message = "an exception of an unknown type";
   }
   std::vector<char> const failed = link.host_all_gather(error ? '1' : '0');
   auto const first = std::ranges::find(failed, '1');

@@ -1,9 +1,13 @@
 #pragma once
 
-#ifndef XXH_INLINE_ALL
-#define XXH_INLINE_ALL
-#endif
+// Inlined, so that there is no library to link.
+#ifdef XXH_INLINE_ALL
 #include <xxhash.h>
+#else
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+#undef XXH_INLINE_ALL
+#endif
 
 #include <algorithm>
 #include <cstddef>

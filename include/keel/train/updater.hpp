@@ -72,9 +72,10 @@ class Updater {
   }
 
   void set_rate(Number rate) {
-    device_rate_ = offloaded_ ? rate.address : nullptr;
-    if (device_rate_ != nullptr) rate = &mail()->rate;
+    float const* const on_device = offloaded_ ? rate.address : nullptr;
+    if (on_device != nullptr) rate = &mail()->rate;
     with_step([&](auto& step) { step.set_rate(rate); });
+    device_rate_ = on_device;  // Only now, so that a refused rate changes nothing.
   }
 
   /// Runs or queues the step of the window at `position`. Returns the verdict that all ranks hear
