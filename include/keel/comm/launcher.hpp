@@ -13,9 +13,9 @@ namespace keel {
 /// A process's place in a job.
 struct Launch {
   int rank = 0;
-  int world = 1;
-  int local_rank = 0;  ///< On its node: the device to use.
-  std::string_view launcher = "none";
+  int world = 1;                       ///< The number of ranks.
+  int local_rank = 0;                  ///< On its node: the device to use.
+  std::string_view launcher = "none";  ///< "torchrun", "Open MPI", "MPICH", "Slurm" or "none".
 };
 
 namespace detail {

@@ -18,6 +18,7 @@
 
 namespace keel {
 
+/// Settings of an `Mpi`.
 struct MpiOptions {
   double timeout_seconds = 600;  ///< The longest that a rank waits for one collective.
   /// Larger transfers are split, because MPI counts are `int`.
@@ -51,6 +52,7 @@ class Mpi {
   [[nodiscard]] int rank() const { return state_->rank; }
   [[nodiscard]] int size() const { return state_->size; }
 
+  /// Advances the last collective, and says whether it is over. Throws `CommError` after a failure.
   [[nodiscard]] bool ready() const {
     State& s = *state_;
     if (!s.failure.empty()) throw CommError(s.failure);

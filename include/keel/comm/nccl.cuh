@@ -15,6 +15,7 @@
 
 namespace keel {
 
+/// Settings of an `Nccl`.
 struct NcclOptions {
   /// The longest that one collective may take, counted from the end of the one before.
   double timeout_seconds = 600;
@@ -63,6 +64,7 @@ class Nccl {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
 
+  /// True at once, since collectives are in stream order. Throws `CommError` after a failure.
   [[nodiscard]] bool ready() const {
     guard_->check();
     return true;

@@ -15,7 +15,9 @@
 
 namespace keel {
 
+/// Settings of `Checkpoints`.
 struct CheckpointOptions {
+  /// For `keep`: no limit.
   static constexpr std::int64_t all = std::numeric_limits<std::int64_t>::max();
 
   std::int64_t keep = 3;  ///< How many good checkpoints a save leaves: at least 1, or `all`.
@@ -37,7 +39,7 @@ class Checkpoints {
   /// Creates the folder and checks that it can be written, so that a bad path shows before the
   /// training and not at the first save. `save` does not need it. Any rank may call it alone.
   ///
-  /// @throws std::system_error
+  /// @throws std::system_error if it cannot be created or written.
   void prepare() const { detail::disk::make_writable_folder(folder_); }
 
   /// Saves all of the run's state with rank 0's `blob`, and then removes old checkpoints. The new
@@ -61,7 +63,7 @@ class Checkpoints {
     return detail::disk::resume(*run_state(run), folder_);
   }
 
-  /// The last saved first. It reads only manifests, and one rank may call it alone.
+  /// The last saved first. It reads no tensor, and one rank may call it alone.
   [[nodiscard]] std::vector<CheckpointInfo> list() const {
     auto const all = detail::disk::list_checkpoints(folder_);
     return {all.begin(), all.end()};
@@ -77,8 +79,9 @@ class Checkpoints {
 /// Collective. Loads one checkpoint, from any world size, stage, back end or precision. State comes
 /// from the files and settings from the program, and a fatal verdict is cleared.
 ///
-/// @throws DamagedCheckpoint, or std::invalid_argument for one of another model or a later format,
-/// or std::system_error if it cannot be read. Each leaves the run unchanged.
+/// @throws DamagedCheckpoint if its files are not what was saved; std::invalid_argument for one of
+/// another model or a later format; std::system_error if it cannot be read. Each leaves the run
+/// unchanged.
 template <Checkpointable Run>
 LoadedCheckpoint load_checkpoint(Run& run, std::filesystem::path const& path) {
   using namespace detail::disk;

@@ -26,7 +26,7 @@ namespace keel {
 /// A checkpoint as its manifest and the sizes of its files describe it.
 struct CheckpointInfo {
   std::filesystem::path path;
-  std::int64_t step = 0;
+  std::int64_t step = 0;  ///< The run's `attempts()` when it was saved.
   /// The step at which its last flagged divergence began, or a climb that may become one; or 0.
   std::int64_t diverged_at = 0;
   bool finite = true;        ///< Whether all its trained weights and their slots are.

@@ -17,12 +17,12 @@
 
 namespace keel {
 
-/// The same on every rank, unless ranks hold models of their own.
+/// What a load or a resume did. The same on every rank, unless ranks hold models of their own.
 struct LoadedCheckpoint {
   bool fresh = false;  ///< There was no checkpoint, and the run is as it was.
   std::filesystem::path path = {};
-  std::int64_t step = 0;
-  std::string blob = {};
+  std::int64_t step = 0;  ///< The run's `attempts()` when it was saved.
+  std::string blob = {};  ///< The bytes that were given to `save`.
   /// Worth telling the user: what was passed over, what starts fresh, and which settings differ.
   std::vector<std::string> notes = {};
 };

@@ -16,10 +16,10 @@
 
 namespace keel {
 
-/// The same on every rank.
+/// What a save did. The same on every rank.
 struct SavedCheckpoint {
   std::filesystem::path path;
-  std::int64_t step = 0;
+  std::int64_t step = 0;                ///< The run's `attempts()`.
   std::vector<std::string> notes = {};  ///< Worth telling the user; usually none.
 };
 

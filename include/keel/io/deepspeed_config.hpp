@@ -14,12 +14,12 @@ namespace keel {
 
 /// Settings that a program has values of its own for.
 struct DeepSpeedValues {
-  std::optional<std::int64_t> global_batch = {};
-  std::optional<std::int64_t> micro_batch = {};
-  std::optional<std::int64_t> accumulation = {};
+  std::optional<std::int64_t> global_batch = {};  ///< Samples in an update, over all ranks.
+  std::optional<std::int64_t> micro_batch = {};   ///< Samples in one pass.
+  std::optional<std::int64_t> accumulation = {};  ///< Passes on each rank in an update.
   std::optional<DType> precision = {};
   std::optional<std::int64_t> zero_stage = {};
-  std::optional<bool> offload = {};
+  std::optional<bool> offload = {};  ///< Whether the optimizer's state is on the host.
   std::optional<std::int64_t> bucket_elements = {};
   std::optional<double> lr = {};  ///< The peak rate.
   std::optional<double> beta1 = {};
@@ -31,8 +31,9 @@ struct DeepSpeedValues {
   std::optional<std::int64_t> total_steps = {};
 };
 
+/// What a program tells the reader of a config.
 struct DeepSpeedOptions {
-  int world = 1;
+  int world = 1;  ///< The number of ranks.
   /// Fill each `"auto"`, and stand in for a batch size, optimizer or length that the file lacks.
   DeepSpeedValues defaults = {};
   /// Win over the file, whether or not it has the key: the place for command-line flags.
@@ -44,6 +45,7 @@ struct DeepSpeedOptions {
 
 /// A setting in force, under DeepSpeed's name for it.
 struct DeepSpeedSetting {
+  /// Where a value came from: `file`, `program`, `implied` or `unresolved`.
   enum class Origin : std::uint8_t {
     file,
     program,
@@ -67,9 +69,9 @@ struct DeepSpeedConfig {
   LockedGlobalBatch batch;
   std::optional<std::int64_t> steps;  ///< The run's length, if the file or the program gives it.
 
-  std::vector<DeepSpeedSetting> settings;
-  std::vector<std::string> ignored;  ///< "key: why it has no effect", to be shown to the user.
-  std::vector<std::string> warnings;
+  std::vector<DeepSpeedSetting> settings;  ///< Each value in force, and where it came from.
+  std::vector<std::string> ignored;   ///< "key: why it has no effect", to be shown to the user.
+  std::vector<std::string> warnings;  ///< What may not be as the user meant.
 };
 
 }  // namespace keel

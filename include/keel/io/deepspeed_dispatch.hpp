@@ -22,13 +22,15 @@ template <Element T, DeepSpeedRule Rule>
 struct DeepSpeedChoice {
   using element_type = T;
   using rule_type = Rule;
+  /// What `engine` returns.
   template <Backend B, class... More>
   using engine_type = Engine<B, T, Rule, AnyScale, AnySchedule, AnyClip, More...>;
 
   DeepSpeedConfig const& config;
   Rule rule;
 
-  /// `more` is what a config does not give: a communicator, a detector, `Options`, groups.
+  /// Builds the engine. `more` is what a config does not give: a communicator, a detector,
+  /// `Options`, groups.
   template <Backend B, std::copyable... More>
   [[nodiscard]] engine_type<B, More...> engine(B backend, Parameters<T> const& params,
                                                More const&... more) const {

@@ -22,11 +22,12 @@
 
 namespace keel {
 
+/// Settings of `export_weights`.
 struct ExportOptions {
   DType dtype = DType::f32;  ///< Of every tensor in the file. fp32 is the masters' own precision.
   /// A tensor's name in the file is `prefix`, then what `rename` makes of its name in the program.
   std::string prefix = {};
-  std::function<std::string(std::string_view)> rename = {};
+  std::function<std::string(std::string_view)> rename = {};  ///< Empty to keep the names.
 };
 
 namespace detail::disk {

@@ -22,20 +22,21 @@
 
 namespace keel {
 
+/// Settings of `load_weights`.
 struct LoadWeightsOptions {
   /// A tensor's name in the file is `prefix`, then what `rename` makes of its name in the program.
   std::string prefix = {};
-  std::function<std::string(std::string_view)> rename = {};
+  std::function<std::string(std::string_view)> rename = {};  ///< Empty to keep the names.
   /// Whether a tensor that the file lacks keeps its values. Otherwise the load is refused.
   bool allow_missing = false;
 };
 
-/// The same on every rank, unless ranks hold models of their own.
+/// What `load_weights` found. The same on every rank, unless ranks hold models of their own.
 struct LoadedWeights {
-  std::vector<std::string> missing;  ///< The program's tensors that the file lacks.
-  std::vector<std::string> unused;   ///< The file's tensors that the program lacks.
-  std::vector<OutOfRange> out_of_range;
-  std::vector<std::string> notes;  ///< All of those, in words.
+  std::vector<std::string> missing;      ///< The program's tensors that the file lacks.
+  std::vector<std::string> unused;       ///< The file's tensors that the program lacks.
+  std::vector<OutOfRange> out_of_range;  ///< Tensors whose weights have saturated.
+  std::vector<std::string> notes;        ///< All of those, in words.
 };
 
 namespace detail::disk {

@@ -56,6 +56,8 @@ class SafetensorsFile {
 
   /// In order of name.
   [[nodiscard]] std::span<StoredTensor const> tensors() const { return tensors_; }
+
+  /// The header's `__metadata__`; empty if it has none.
   [[nodiscard]] Metadata const& metadata() const { return metadata_; }
 
   /// Null if there is no such tensor.

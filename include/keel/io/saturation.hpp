@@ -18,11 +18,12 @@ namespace keel {
 /// keep the values.
 struct OutOfRange {
   std::string name;
-  DType type = DType::f16;
+  DType type = DType::f16;  ///< Of the weights.
   std::int64_t count = 0;
   float largest = 0;  ///< In magnitude.
 };
 
+/// The finding in words, on one line.
 inline std::string to_string(OutOfRange const& found) {
   return detail::concat("'", found.name, "' has ", found.count,
                         found.count == 1 ? " value" : " values", " outside ", name_of(found.type),

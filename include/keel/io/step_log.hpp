@@ -102,12 +102,13 @@ inline std::string to_json(StepReport const& r, std::initializer_list<Metric> me
 /// Writes reports to a JSON Lines file, each as soon as it is given. Give it to one rank.
 class StepLog {
  public:
+  /// What becomes of a file that exists: `replace` empties it, and `append` adds to it.
   enum class Mode : std::uint8_t {
     replace,
     append,  ///< For a resumed run. A last line that a kill has cut short is ended first.
   };
 
-  /// @throws std::system_error, as `write` does, with the path and the reason.
+  /// @throws std::system_error if the file cannot be written, as `write` does.
   explicit StepLog(std::string path, Mode mode = Mode::replace) : path_(std::move(path)) {
     bool const unfinished = mode == Mode::append && ends_mid_line();
     file_.reset(std::fopen(path_.c_str(), mode == Mode::append ? "ab" : "wb"));
@@ -115,6 +116,7 @@ class StepLog {
     if (unfinished) put("\n");
   }
 
+  /// Adds the line that `to_json` gives, and flushes it.
   void write(StepReport const& report, std::initializer_list<Metric> metrics = {}) {
     put(to_json(report, metrics) + '\n');
   }

@@ -20,9 +20,10 @@ struct Difference {
   std::int64_t index = -1;  ///< The first element that differs.
   std::int64_t count = 1;   ///< How many do.
   double value = 0;         ///< The back end's.
-  double expected = 0;
+  double expected = 0;      ///< The reference's.
 };
 
+/// A difference in words, on one line.
 inline std::string to_string(Difference const& d) {
   using detail::concat;
   std::string const values = concat(" is ", d.value, ", but the reference has ", d.expected);
@@ -31,6 +32,7 @@ inline std::string to_string(Difference const& d) {
                 " element(s) differ");
 }
 
+/// Writes what `to_string` gives.
 inline std::ostream& operator<<(std::ostream& out, Difference const& difference) {
   return out << to_string(difference);
 }

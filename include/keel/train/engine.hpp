@@ -23,9 +23,9 @@ struct BatchLoss {
   std::int64_t tokens;
 };
 
-/// The token-weighted mean over all ranks' batches; 0 if there were no tokens.
+/// What `Engine::evaluate` found over all ranks' batches.
 struct Evaluation {
-  double loss;
+  double loss;  ///< The token-weighted mean; 0 if there were no tokens.
   std::int64_t tokens;
 };
 
@@ -41,6 +41,7 @@ class Engine {
   using Extras = detail::Extras<B, Policies...>;
 
  public:
+  /// The update rule among the policies.
   using rule_type = typename Resolved::Rule;
 
   /// Collective. Allocates all that the engine needs, and gives every rank rank 0's borrowed
@@ -189,6 +190,8 @@ class Engine {
   // Where the run is. These do not wait.
 
   [[nodiscard]] int rank() const { return core_->link().rank(); }
+
+  /// The number of ranks.
   [[nodiscard]] int world() const { return core_->link().world(); }
 
   /// Steps taken, applied or not.
@@ -212,7 +215,10 @@ class Engine {
 
   // These wait for the back end.
 
+  /// The number by which to multiply the next loss. Waits.
   [[nodiscard]] float loss_scale() const { return core_->progress().outcome.next_loss_scale; }
+
+  /// Steps applied. Waits.
   [[nodiscard]] std::int64_t updates() const { return core_->progress().outcome.updates; }
 
   /// Collective. A host copy of a tensor's full-precision weights, on every rank.
@@ -241,13 +247,15 @@ class Engine {
         [&](auto& step) { return detail::master_digest<detail::Native<T>>(shards(), step); });
   }
 
-  // As in `Optimizer`. Give every rank the same values.
+  // Settings.
 
+  /// As `Optimizer::set_lr`. Give every rank the same value.
   void set_lr(Number lr) {
     lr.check(core_->link().main(), "set_lr's rate");
     updater().set_rate(lr);
   }
 
+  /// As `Optimizer::set_group`. Give every rank the same settings.
   void set_group(std::string_view name, rule_type const& rule) {
     updater().with_step([&](auto& step) { step.set_group(name, rule); });
   }

@@ -11,8 +11,8 @@ namespace keel {
 
 /// The bytes that an engine allocates. On the CPU back end, without offload, both are host memory.
 struct EngineMemory {
-  std::size_t device = 0;
-  std::size_t host = 0;
+  std::size_t device = 0;  ///< In the back end's memory.
+  std::size_t host = 0;    ///< Offloaded state, snapshots and a few small buffers.
 };
 
 /// What an `Engine` with these arguments would allocate on one rank. Allocates none of it, and

@@ -31,6 +31,7 @@ class Optimizer {
   using Extras = detail::Extras<B, Policies...>;
 
  public:
+  /// The update rule among the policies.
   using rule_type = typename Resolved::Rule;
 
   /// Allocates all state and copies the weights into their masters, so load the weights first.
@@ -99,11 +100,13 @@ class Optimizer {
   /// The same number in the back end's memory, at an address that never changes. Does not wait.
   [[nodiscard]] float const* loss_scale_ptr() const { return step_.loss_scale_ptr(); }
 
-  /// Steps taken, and steps applied. They throw as `report` does, so that a loop on them ends.
+  /// Steps taken, applied or not. Throws as `report` does, so that a loop on it ends.
   [[nodiscard]] std::int64_t attempts() const {
     StepReport const last = report();
     return last.attempts - (last.retry() ? 1 : 0);
   }
+
+  /// Steps applied. Throws as `report` does.
   [[nodiscard]] std::int64_t updates() const { return report().updates; }
 
   /// Replaces the rule's `lr` from the next step on. Groups keep their proportion to it, and the

@@ -36,6 +36,8 @@ class Lender {
   [[nodiscard]] T const* weights(Param<T> tensor) const {
     return static_cast<T const*>(driver_->weights(tensor.index, dtype_of<T>));
   }
+
+  /// The same by name. `T` must be the type of its weights.
   template <Element T>
   [[nodiscard]] T const* weights(std::string_view name) const {
     return weights(Param<T>{driver_->index_of(name)});
@@ -47,6 +49,8 @@ class Lender {
   [[nodiscard]] T* grad(Param<T> tensor) const {
     return static_cast<T*>(driver_->grad(tensor.index, dtype_of<T>));
   }
+
+  /// The same by name. `T` must be the type of its gradient.
   template <Element T>
   [[nodiscard]] T* grad(std::string_view name) const {
     return grad(Param<T>{driver_->index_of(name)});
@@ -80,6 +84,7 @@ class [[nodiscard]] UnitScope : public detail::Lender {
 /// unit is open throughout.
 class [[nodiscard]] Pass : public detail::Lender {
  public:
+  /// For the engine: a pass comes from `Engine::begin` or `Engine::evaluate`.
   Pass(detail::PassDriver& driver, float const* loss_scale, bool training)
       : Lender(driver), loss_scale_(loss_scale), training_(training) {}
 

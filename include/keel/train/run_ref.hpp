@@ -19,6 +19,7 @@ class RunRef {
  public:
   template <class Run>
     requires(!std::same_as<Run, RunRef> && Checkpointable<Run>)
+  /// `run` must outlive it, and stay where it is.
   RunRef(Run& run)
       : run_(&run), state_([](void* held) { return run_state(*static_cast<Run*>(held)); }) {}
 
