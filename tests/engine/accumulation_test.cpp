@@ -1,3 +1,4 @@
+#include <array>
 #include <cmath>
 
 #include "support/engine.hpp"
@@ -111,6 +112,24 @@ TEST_CASE("an indivisible batch takes each sample once") {
     CHECK(calls == std::get<2>(ranks[0]));
     check_mentions(warning, {"1 of 4 ranks", "1, 19"});
   }
+}
+
+TEST_CASE("a tensor that only a micro-batch with no tokens reaches does not decay") {
+  auto const masters = on_ranks(1, [](Rank& rank) {
+    keel::Parameters<half> params;
+    std::array const tensors{params.declare("unreached", 1), params.declare("reached", 1)};
+    TestEngine<half> engine{rank.backend, params, rank.comm, keel::LockedGlobalBatch{.samples = 2},
+                            keel::AdamW{.lr = 0.5, .weight_decay = 1}};
+    engine.initialize([](keel::TensorInit const& tensor) { tensor.values[0] = 1; });
+    for (keel::MicroBatch const& batch : engine.micro_batches()) {
+      auto const pass = engine.begin(batch, /*tokens=*/batch.index);
+      rank.write(pass.grad(tensors.at(static_cast<std::size_t>(batch.index))), {half(0)});
+      pass.finish(1);
+    }
+    engine.step();
+    return std::pair(engine.master("unreached")[0], engine.master("reached")[0]);
+  });
+  CHECK(masters[0] == std::pair(1.0F, 0.5F));
 }
 
 }  // namespace test

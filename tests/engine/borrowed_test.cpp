@@ -1,3 +1,5 @@
+#include <bit>
+
 #include "support/engine.hpp"
 
 namespace test {
@@ -156,6 +158,28 @@ TEST_CASE("a borrowed tensor can sit a pass out") {
     return rank.read(data, 2);
   });
   CHECK(weights[0] == std::vector<float>{4, 2});
+}
+
+TEST_CASE("what one bucket leaves in the padding of the next is no gradient") {
+  auto const scales = on_ranks(2, [](Rank& rank) {
+    // Its low half is the largest fp16 value.
+    std::vector<float> const wide(20000, std::bit_cast<float>(0x3f807bffU));
+    std::vector<half> const narrow(3, 1);
+    keel::Parameters<half> params;
+    float* const wide_grads = rank.hold(wide);
+    half* const narrow_grads = rank.hold(narrow);
+    params.add("wide", rank.hold(wide), wide_grads, wide.size());
+    params.add("narrow", rank.hold(narrow), narrow_grads, narrow.size());
+    TestEngine<half> engine{rank.backend, params, rank.comm, keel::HeadroomScale{.initial = 8}};
+    for (int step = 0; step < 2; ++step) {
+      rank.write(wide_grads, wide);
+      rank.write(narrow_grads, narrow);
+      engine.begin(engine.micro_batches()[0], 1).finish(1);
+      engine.step();
+    }
+    return engine.loss_scale();
+  });
+  CHECK(scales[0] == 32);
 }
 
 }  // namespace test

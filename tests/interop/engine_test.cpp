@@ -106,6 +106,13 @@ TEST_CASE("two ranks' checkpoint goes on alone, and a stray write is refused", "
   engine.refresh_masters();
   train_engine(*net, engine, 7);
   check_near(net->out->bias.item<float>(), 7, 1e-2);
+
+  // A refresh that is refused, in the middle of an update, must not hide the write.
+  keel::MicroBatch const batch = engine.micro_batches().front();
+  engine.backward(batch, 1, sample_loss(*net, 0));
+  net->out->bias.detach().fill_(3);
+  check_refused([&] { engine.refresh_masters(); }, {"middle of an update"});
+  check_refused([&] { return engine.step(); }, {"'out.bias'"});
 }
 
 }  // namespace test

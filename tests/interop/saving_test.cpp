@@ -53,6 +53,19 @@ TEST_CASE("a run goes on bit for bit from torch::save, in either order, and from
   }
 }
 
+TEST_CASE("loading the model leaves a remainder that is exactly a tie") {
+  at::Tensor const w = torch::ones({1}, at::kBFloat16).requires_grad_();
+  keel::TorchOptimizer opt{keel::Cpu{},
+                           keel::TorchParameters<at::BFloat16>{named({{"w", w}}).named},
+                           keel::Sgd{.lr = 0x1p-8}, keel::RemainderState{}};
+  w.mutable_grad() = -torch::ones_like(w);
+  opt.step();
+  w.detach().copy_(w.detach().clone());
+  opt.zero_grad();
+  opt.step();
+  CHECK(opt.master("w")[0] == 1 + 0x1p-8F);
+}
+
 TEST_CASE("an archive of version 1 opens") {
   at::Tensor const w = torch::zeros({2}, at::kHalf).requires_grad_();
   TorchOpt opt{keel::Cpu{}, named({{"w", w}}), keel::AdamW{.lr = 0.25, .beta1 = 0.5, .beta2 = 0.75},
@@ -80,6 +93,9 @@ TEST_CASE("another model's archive is refused, and changes nothing") {
                 {"'b'", "{3, 3}", "{3, 2}"});
   check_refused([&] { load(saved(named({{"a", zeros(2)}, {"b", zeros(2)}, {"c", zeros(2)}}))); },
                 {"'c'"});
+
+  at::Tensor const broken = (torch::ones({2}) / 0).requires_grad_();
+  check_refused([&] { load(saved(named({{"a", zeros(2)}, {"b", broken}}))); }, {"'b'", "finite"});
 
   std::stringstream foreign;
   torch::save(TorchNet::make(), foreign);

@@ -50,7 +50,14 @@ struct RejectThirdStep {
   }
 };
 
-using OwnOptimizer = keel::Optimizer<Backend, float, RejectThirdStep, LossAsScale, BoundedAdagrad>;
+struct SignOfLoss {
+  KEEL_HD static double clip_factor(keel::StepFacts const& facts) {
+    return facts.loss < 0 ? -1 : 1;
+  }
+};
+
+using OwnOptimizer =
+    keel::Optimizer<Backend, float, RejectThirdStep, LossAsScale, SignOfLoss, BoundedAdagrad>;
 
 TEST_CASE("a user's rule rounds each operation once on every path") {
   auto const start = random_values<float>(1003, 1);
@@ -92,6 +99,16 @@ TEST_CASE("a user's scale is held where it can be divided by") {
   CHECK(opt.step(48).next_loss_scale == 48);
   CHECK(opt.step(0).next_loss_scale == 0x1p-126F);
   CHECK(opt.step(1e300).next_loss_scale == 0x1p126F);
+}
+
+TEST_CASE("a user's clip factor cannot turn the gradient round") {
+  Single<float> const model({1});
+  model.grads.fill(1);
+  OwnOptimizer opt{backend(), model.params};
+  REQUIRE(opt.step().applied());
+  float const before = model.weights.get()[0];
+  CHECK(opt.step(-1).clip_factor == 0);
+  CHECK(model.weights.get()[0] == before);
 }
 
 }  // namespace test

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <keel/core/communicator.hpp>
+#include <keel/core/memory.hpp>
 
 namespace keel::detail {
 

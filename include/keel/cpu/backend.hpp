@@ -5,7 +5,7 @@
 #include <cstring>
 #include <memory_resource>
 
-#include <keel/core/backend.hpp>
+#include <keel/core/memory.hpp>
 #include <keel/cpu/elementwise.hpp>
 #include <keel/cpu/stats.hpp>
 #include <keel/cpu/threads.hpp>

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <memory_resource>
 
-#include <keel/core/backend.hpp>
+#include <keel/core/memory.hpp>
 #include <keel/cuda/elementwise.cuh>
 #include <keel/cuda/measured.cuh>
 #include <keel/cuda/phase.cuh>

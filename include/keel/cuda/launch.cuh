@@ -33,9 +33,11 @@ void launch(char const* name, void (*kernel)(Args...), std::int64_t blocks, int 
             cudaStream_t stream, std::type_identity_t<Args>... args) {
   if (blocks == 0) return;
   void* pointers[] = {&args...};
-  check_cuda(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)),
-                              dim3(static_cast<unsigned>(threads)), pointers, 0, stream),
-             "launching the ", name, " kernel");
+  // CUDA 12 has no overload that takes the kernel as it is.
+  check_cuda(
+      cudaLaunchKernel(reinterpret_cast<void const*>(kernel), dim3(static_cast<unsigned>(blocks)),
+                       dim3(static_cast<unsigned>(threads)), pointers, 0, stream),
+      "launching the ", name, " kernel");
 }
 
 __device__ KEEL_INLINE int lane_id() { return static_cast<int>(threadIdx.x % warp_threads); }

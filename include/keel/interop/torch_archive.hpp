@@ -16,14 +16,6 @@ namespace keel::detail {
 
 inline constexpr std::int64_t archive_version = 1;
 
-/// The shares of the tensors that have state. Each is a whole tensor.
-inline std::vector<Share> archived_shares(RunState const& state) {
-  std::vector<Share> shares = state.shares();
-  std::erase_if(shares,
-                [&](Share const& s) { return state.tensors().all()[s.tensor].options.frozen; });
-  return shares;
-}
-
 /// The shape of a tensor's array: its full-precision weights, and then each slot.
 inline std::vector<std::int64_t> archived_shape(RunState const& state, std::size_t tensor) {
   std::vector<std::int64_t> dims = state.tensors().all()[tensor].shape.dims;
@@ -41,7 +33,7 @@ inline void write_archive(RunState& state, torch::serialize::OutputArchive& arch
   c10::Dict<std::string, std::int64_t> steps;
   c10::Dict<std::string, at::Tensor> arrays;
   std::vector<std::int64_t> const counts = state.steps();
-  for (Share const& share : archived_shares(state)) {
+  for (Share const& share : state.trained_shares()) {
     at::Tensor const array = at::empty(archived_shape(state, share.tensor), at::kFloat);
     state.read_weights(share, archived_row(array, share, 0));
     for (int i = 0; i < state.slots_of(share.tensor); ++i)
@@ -68,17 +60,18 @@ class ArchiveReader {
     if (version.toInt() != archive_version)
       refuse("this archive has version ", version.toInt(), ", and this keel reads ",
              archive_version);
-    for (auto const& item : table(archive, "counters"))
+    for (auto const& item : table(archive, "counters", &c10::IValue::isString))
       counters_[item.key().toStringRef()] = item.value().toStringRef();
     if (counters_["rule.kind"] != state.rule_kind())
       refuse("this archive holds the state of ", counters_["rule.kind"], ", not of ",
              state.rule_kind());
     notes = state.check(counters_);
-    match(table(archive, "arrays").copy(), table(archive, "steps"));
+    match(table(archive, "arrays", &c10::IValue::isTensor).copy(),
+          table(archive, "steps", &c10::IValue::isInt));
   }
 
   void load() {
-    for (std::size_t i = 0; Share const& share : archived_shares(state_)) {
+    for (std::size_t i = 0; Share const& share : state_.trained_shares()) {
       at::Tensor const& array = arrays_[i++];
       state_.write_weights(share, archived_row(array, share, 0));
       for (int slot = 0; slot < state_.slots_of(share.tensor); ++slot)
@@ -95,15 +88,21 @@ class ArchiveReader {
  private:
   using Table = c10::impl::GenericDict;
 
-  static Table table(torch::serialize::InputArchive& archive, std::string const& key) {
+  static Table table(torch::serialize::InputArchive& archive, std::string const& key,
+                     bool (c10::IValue::*is_right)() const) {
     c10::IValue value;
     if (!archive.try_read(key, value) || !value.isGenericDict())
       refuse("this archive lacks its table of ", key);
+    for (auto const& item : value.toGenericDict()) {
+      if (!item.key().isString() || !(item.value().*is_right)())
+        refuse("this archive's table of ", key, " has an entry of the type ",
+               item.value().tagKind());
+    }
     return value.toGenericDict();
   }
 
   void match(Table const& arrays, Table const& steps) {
-    for (Share const& share : archived_shares(state_)) {
+    for (Share const& share : state_.trained_shares()) {
       std::string const& name = state_.tensors().all()[share.tensor].name;
       if (!arrays.contains(name) || !steps.contains(name))
         refuse("this archive has no state for '", name, "'");
@@ -113,6 +112,8 @@ class ArchiveReader {
                to_string(Shape(array.sizes().vec())), ", but are ", to_string(wanted));
       }
       arrays_.push_back(array.to(at::kCPU, at::kFloat).contiguous());
+      if (!arrays_.back().isfinite().all().item<bool>())
+        refuse("the saved weights or slots of '", name, "' are not all finite");
       steps_[share.tensor] = steps.at(name).toInt();
       check_counter(concat("the step count of '", name, "'"), steps_[share.tensor]);
       static_cast<void>(arrays.erase(name));

@@ -135,7 +135,19 @@ class TorchModel {
   template <std::invocable Work>
   void updating(Which which, Work work) {
     device_.follow();
-    finally(work, [&] { give_back(which); });
+    std::vector<TorchEntry*> written;
+    for (TorchEntry& entry : entries_)
+      if (entry.written()) written.push_back(&entry);
+    finally(
+        [&] {
+          work();
+          written.clear();
+        },
+        [&] {
+          give_back(which);
+          // Work that was refused has not seen those writes.
+          for (TorchEntry* const entry : written) entry->version = -1;
+        });
   }
 
   /// Lets LibTorch see new weights.
@@ -158,6 +170,7 @@ class TorchModel {
   /// `loss` times the scale at `address`, in fp32 at least.
   [[nodiscard]] at::Tensor scale(at::Tensor const& loss, float const* address) const {
     if (!loss.defined()) refuse("the loss to be scaled is an undefined tensor");
+    device_.lead();
     at::Tensor const view = at::from_blob(const_cast<float*>(address), {}, device_.device());
     // A copy, because autograd keeps it for the backward pass.
     return loss.to(at::promote_types(loss.scalar_type(), at::kFloat)) * view.clone();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <memory>
 #include <string>
 #include <vector>
@@ -101,6 +102,9 @@ class TorchOptimizer : detail::TorchModel<B, T>, Optimizer<B, T, Policies...> {
   /// Weights that still round from their masters keep the masters' low bits.
   void follow_model() {
     Model::rebind(base());
+    // Under any other storage the weights are part of their masters.
+    using State = typename detail::Find<detail::Kind::state, Policies..., Fp32State>::type;
+    if (!std::same_as<typename State::template Master<T>, float>) return;
     for (detail::TorchEntry const& entry : Model::entries()) {
       at::Tensor const& weights = entry.weights.tensor();
       if (entry.options.frozen || weights.scalar_type() == at::kFloat || !entry.written()) continue;

@@ -8,7 +8,7 @@
 #include <type_traits>
 #include <vector>
 
-#include <keel/core/backend.hpp>
+#include <keel/core/memory.hpp>
 
 namespace keel {
 

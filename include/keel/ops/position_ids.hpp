@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include <keel/math/position_ids.hpp>
 #include <keel/ops/mask.hpp>
 
 namespace keel {

@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include <keel/core/backend.hpp>
+#include <keel/core/memory.hpp>
 #include <keel/core/step_record.hpp>
 #include <keel/math/stats.hpp>
 #include <keel/ops/ranges.hpp>

@@ -11,7 +11,8 @@ namespace keel {
 namespace detail {
 
 template <class P>
-concept Stepped = ScalePolicy<P> && std::same_as<typename P::State, SteppedScale::State>;
+concept Stepped = ScalePolicy<P> && std::same_as<typename P::State, SteppedScale::State> &&
+                  requires(P const policy) { policy.rule(); };
 
 }  // namespace detail
 

@@ -172,8 +172,9 @@ struct DivergenceGuard {
         math::max(rise * detail::distance(state.usual, 0), rise / 3 * (state.first - state.usual));
     double const margin = math::max(climb, deviations * state.noise.level);
     // A diverging loss grows noisy, which must not raise the bar that it has to pass.
-    if (state.loss.count > 1 && (state.noise.count < 4 * window || level <= state.usual + climb))
-      state.noise.add(detail::distance(facts.loss, state.last), 4 * window);
+    std::int64_t const noise_window = 4 * detail::least(window, std::int64_t{1} << 60);
+    if (state.loss.count > 1 && (state.noise.count < noise_window || level <= state.usual + climb))
+      state.noise.add(detail::distance(facts.loss, state.last), noise_window);
     state.last = facts.loss;
 
     Finding finding;

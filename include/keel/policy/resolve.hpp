@@ -10,6 +10,7 @@
 #include <keel/policy/batch_size.hpp>
 #include <keel/policy/clip.hpp>
 #include <keel/policy/detector.hpp>
+#include <keel/policy/options.hpp>
 #include <keel/policy/recovery.hpp>
 #include <keel/policy/rules.hpp>
 #include <keel/policy/scale.hpp>
@@ -18,28 +19,6 @@
 #include <keel/policy/state.hpp>
 
 namespace keel {
-
-/// Settings that are no policy's.
-struct Options {
-  bool zero_grads = false;         ///< Clear gradients in the update pass, on skipped steps too.
-  std::int64_t skip_budget = 100;  ///< The run ends with an error at this many skips in a row.
-};
-
-/// Turns on the probes that `probes()` lends. Without it, their calls compile to nothing.
-struct Probing {
-  std::int64_t capacity = 1024;  ///< The most names.
-};
-
-/// The rule's settings for the tensors whose `TensorOptions::group` is `name`.
-template <UpdateRule Rule>
-struct Group {
-  std::string name;
-  Rule rule;
-};
-
-/// Lets `Group{"name", AdamW{}}` name no type.
-template <UpdateRule Rule>
-Group(std::string, Rule) -> Group<Rule>;
 
 namespace detail {
 

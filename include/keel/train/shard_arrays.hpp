@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <keel/math/reduce.hpp>
+#include <keel/math/repack.hpp>
 #include <keel/policy/sharding.hpp>
 #include <keel/train/shard_layout.hpp>
 #include <keel/train/step_layout.hpp>

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include <keel/core/backend.hpp>
+#include <keel/core/memory.hpp>
 #include <keel/math/rounding.hpp>
 #include <keel/train/share.hpp>
 

@@ -6,7 +6,7 @@
 #include <type_traits>
 #include <vector>
 
-#include <keel/core/backend.hpp>
+#include <keel/core/memory.hpp>
 #include <keel/train/groups.hpp>
 
 namespace keel::detail {

@@ -1,0 +1,126 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include <keel/core/backend.hpp>
+
+namespace keel::detail {
+
+/// Owns bytes of a back end's memory.
+template <Backend B>
+class Buffer {
+ public:
+  Buffer(Device<B> const& device, std::size_t bytes, Lifetime lifetime)
+      : device_(device),
+        data_(bytes > 0 ? device.allocate(bytes, lifetime) : nullptr),
+        bytes_(bytes),
+        lifetime_(lifetime) {}
+  Buffer(Buffer const&) = delete;
+  Buffer(Buffer&& other) noexcept
+      : device_(other.device_),
+        data_(std::exchange(other.data_, nullptr)),
+        bytes_(other.bytes_),
+        lifetime_(other.lifetime_) {}
+  Buffer& operator=(Buffer const&) = delete;
+  Buffer& operator=(Buffer&& other) noexcept {
+    std::swap(device_, other.device_);
+    std::swap(data_, other.data_);
+    std::swap(bytes_, other.bytes_);
+    std::swap(lifetime_, other.lifetime_);
+    return *this;
+  }
+  ~Buffer() {
+    if (data_ != nullptr) device_.deallocate(data_, bytes_, lifetime_);
+  }
+
+  [[nodiscard]] void* data() const { return data_; }
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+
+ private:
+  Device<B> device_;
+  void* data_;
+  std::size_t bytes_;
+  Lifetime lifetime_;
+};
+
+/// Cuts arrays from one allocation. With no base it only measures, so that the code which lays
+/// memory out is also the code that sizes it.
+class Arena {
+ public:
+  explicit Arena(void* base = nullptr) : base_(static_cast<std::byte*>(base)) {}
+
+  void* take_bytes(std::int64_t bytes) {
+    std::byte* const data = base_ != nullptr && bytes > 0 ? base_ + used_ : nullptr;
+    used_ += static_cast<std::size_t>(ceil_div(bytes, cache_line) * cache_line);
+    if (bytes >= staggered_from) stagger();
+    return data;
+  }
+
+  /// Arrays that are walked together fight over cache sets if they lie a power of two apart.
+  void stagger() { used_ += 1280; }
+
+  template <class T>
+    requires std::is_trivially_copyable_v<T>
+  T* take(std::int64_t count = 1) {
+    return static_cast<T*>(take_bytes(count * static_cast<std::int64_t>(sizeof(T))));
+  }
+
+  [[nodiscard]] std::size_t used() const { return used_; }
+
+ private:
+  static constexpr std::int64_t cache_line = 64;
+  static constexpr std::int64_t staggered_from = 1 << 18;
+
+  std::byte* base_;
+  std::size_t used_ = 0;
+};
+
+template <Backend B, class T>
+  requires std::is_trivially_copyable_v<T>
+T fetch(Device<B> const& device, T const* from) {
+  T value{};
+  device.download(&value, from, sizeof value);
+  return value;
+}
+
+template <Backend B, class T>
+  requires std::is_trivially_copyable_v<T>
+std::vector<T> fetch(Device<B> const& device, T const* from, std::int64_t count) {
+  std::vector<T> values(static_cast<std::size_t>(count));
+  device.download(values.data(), from, values.size() * sizeof(T));
+  return values;
+}
+
+/// Room for a table's rows in a back end's memory.
+template <Row R>
+struct TableStorage {
+  R* rows = nullptr;
+  std::int32_t* chunk_rows = nullptr;
+
+  TableStorage() = default;
+  TableStorage(Arena& arena, Table<R> const& table)
+      : rows(arena.take<R>(table.size)), chunk_rows(arena.take<std::int32_t>(table.chunks)) {}
+
+  /// Copies numbered rows in, and points `table` at them.
+  template <Backend B>
+  void fill(Device<B> const& device, std::span<R const> source, Table<R>& table) const {
+    std::vector<std::int32_t> owners;
+    owners.reserve(static_cast<std::size_t>(table.chunks));
+    std::int32_t index = 0;
+    for (R const& row : source) {
+      owners.resize(static_cast<std::size_t>(row.first_chunk + ceil_div(row.count, chunk_size)),
+                    index++);
+    }
+    device.upload(rows, source.data(), source.size_bytes());
+    device.upload(chunk_rows, owners.data(), owners.size() * sizeof(std::int32_t));
+    table.rows = rows;
+    table.chunk_rows = chunk_rows;
+  }
+};
+
+}  // namespace keel::detail

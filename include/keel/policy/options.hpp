@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include <keel/math/update.hpp>
+
+namespace keel {
+
+/// Settings that are no policy's.
+struct Options {
+  bool zero_grads = false;         ///< Clear gradients in the update pass, on skipped steps too.
+  std::int64_t skip_budget = 100;  ///< The run ends with an error at this many skips in a row.
+};
+
+/// Turns on the probes that `probes()` lends. Without it, their calls compile to nothing.
+struct Probing {
+  std::int64_t capacity = 1024;  ///< The most names.
+};
+
+/// The rule's settings for the tensors whose `TensorOptions::group` is `name`.
+template <UpdateRule Rule>
+struct Group {
+  std::string name;
+  Rule rule;
+};
+
+/// Lets `Group{"name", AdamW{}}` name no type.
+template <UpdateRule Rule>
+Group(std::string, Rule) -> Group<Rule>;
+
+}  // namespace keel
