@@ -12,7 +12,8 @@ TEST_CASE("layer kernels give the same bits on every back end and path") {
         digest = (digest ^ std::bit_cast<std::uint32_t>(x)) * 0x100000001b3U;
       }
     };
-    for (keel::NormShape const size : {keel::NormShape{90, 777}, {3, 3001}, {2, 9003}}) {
+    for (keel::NormShape const size :
+         std::vector<keel::NormShape>{{90, 777}, {3, 3001}, {2, 9003}}) {
       auto const [rows, cols] = size;
       auto const x = array_of(noise(rows * cols, 1, 8));
       auto const dy = array_of(noise(rows * cols, 2));

@@ -187,8 +187,8 @@ TEST_CASE("a constant row gives the bias, however small eps is") {
 }
 
 TEST_CASE("the norms hold up to fp32's largest values") {
-  for (auto const& [offset, size] :
-       {std::pair{0.0, 3.4e38}, {3e38, 1e33}, {0.0, 3e12}, {1e7, 3.0}}) {
+  for (auto const& [offset, size] : std::vector<std::pair<double, double>>{
+           {0.0, 3.4e38}, {3e38, 1e33}, {0.0, 3e12}, {1e7, 3.0}}) {
     INFO(offset << " +- " << size);
     NormInput in = norm_input({2, 1500}, false);
     for (double& x : in.x) x = static_cast<float>(offset + x / 3 * size);

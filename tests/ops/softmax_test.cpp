@@ -120,7 +120,8 @@ TEMPLATE_TEST_CASE("masks combine at any width, whatever they hide", "", float, 
 TEMPLATE_TEST_CASE("padding changes no bit of a row", "", float, half) {
   std::vector const lengths{1452, 1588, 1055, 650};
   // The widths make a GPU use a block, and then memory, for a row that alone fits in a warp.
-  for (auto const& [keys, trailing] : {std::pair{1588, 0}, {1601, 13}, {9001, 3000}}) {
+  for (auto const& [keys, trailing] :
+       std::vector<std::pair<int, int>>{{1588, 0}, {1601, 13}, {9001, 3000}}) {
     for (double const junk : {60000.0, double{not_a_number()}}) {
       Reals x(4 * static_cast<std::size_t>(keys), junk);
       Reals dy = x;

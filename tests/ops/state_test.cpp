@@ -160,7 +160,8 @@ TEST_CASE("R33: a quarter round up, uncorrelated over index, tensor, step and se
   for (std::size_t const lag : {1U, 2U, 3U, 8U, 16U, 256U, 768U, 4096U, 65536U})
     check_unrelated(base, lag);
   check_unrelated(ups(b), 0);
-  for (keel::UpdateOptions const options : {keel::UpdateOptions{.step = 2}, {.seed = 1}}) {
+  for (keel::UpdateOptions const options :
+       std::vector<keel::UpdateOptions>{{.step = 2}, {.seed = 1}}) {
     keel::update_async(backend(), adding(0x1p-9), a.view(), options);
     auto const other = ups(a);
     for (std::size_t const lag : {std::size_t{0}, std::size_t{1}, count - 1})

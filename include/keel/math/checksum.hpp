@@ -7,6 +7,30 @@
 
 namespace keel::detail {
 
+/// `Checksum`'s `Body`. CUDA 12's compiler crashes if it is nested there.
+template <Element W>
+struct HashElements {
+  W const* values;
+  Remainder const* remainders;
+  std::int64_t origin;
+
+  // Hashing is integer work, so all of it is left to `one`.
+  template <ElementAccess Io>
+  KEEL_HD static bool compute(Io /*io*/) {
+    return false;
+  }
+  KEEL_HD static bool accepts(bool /*nothing*/) { return false; }
+  template <ElementAccess Io>
+  KEEL_HD static void commit(Io /*io*/, bool /*nothing*/) {}
+
+  KEEL_HD KEEL_INLINE void one(Access<Scalar> io, Tally& tally) const {
+    auto value = io.load(values);
+    if (remainders != nullptr) value = join_remainder(value, io.load(remainders));
+    tally.checksum +=
+        mix(static_cast<std::uint64_t>(origin + io.index), Scalar::to_words(value.floats).lane[0]);
+  }
+};
+
 /// Adds a hash of each element's position and value to the tally. The sum is the same however the
 /// elements are shared out. It reads `weights`, as `weight_type`, and any `master` as their
 /// remainders.
@@ -14,37 +38,15 @@ template <Element T>
 struct Checksum {
   using row_type = Segment;
 
-  template <Element W>
-  struct Elements {
-    W const* values;
-    Remainder const* remainders;
-    std::int64_t origin;
-
-    // Hashing is integer work, so all of it is left to `one`.
-    template <ElementAccess Io>
-    KEEL_HD static bool compute(Io /*io*/) {
-      return false;
-    }
-    KEEL_HD static bool accepts(bool /*nothing*/) { return false; }
-    template <ElementAccess Io>
-    KEEL_HD static void commit(Io /*io*/, bool /*nothing*/) {}
-
-    KEEL_HD KEEL_INLINE void one(Access<Scalar> io, Tally& tally) const {
-      auto value = io.load(values);
-      if (remainders != nullptr) value = join_remainder(value, io.load(remainders));
-      tally.checksum += mix(static_cast<std::uint64_t>(origin + io.index),
-                            Scalar::to_words(value.floats).lane[0]);
-    }
-  };
-
   KEEL_DETAIL_ANY_SPACE
   template <BodyLoop Loop>
   KEEL_HD KEEL_INLINE void operator()(Segment const& segment, Loop const& loop) const {
     if (std::same_as<T, float> || segment.weight_type == DType::f32) {
-      loop(Elements<float>{static_cast<float const*>(segment.weights), nullptr, segment.origin});
+      loop(
+          HashElements<float>{static_cast<float const*>(segment.weights), nullptr, segment.origin});
     } else {
-      loop(Elements<T>{static_cast<T const*>(segment.weights),
-                       static_cast<Remainder const*>(segment.master), segment.origin});
+      loop(HashElements<T>{static_cast<T const*>(segment.weights),
+                           static_cast<Remainder const*>(segment.master), segment.origin});
     }
   }
 };
