@@ -12,7 +12,9 @@ THRUST = """#include <cub/cub.cuh>
 #include <thrust/device_vector.h>
 float first() { return thrust::device_vector<float>(1000, 1)[0]; }
 """
-STANDARD = "algorithm chrono functional map memory_resource ostream ranges span string variant vector"
+STANDARD = (
+    "algorithm chrono functional map memory_resource ostream ranges span string variant vector"
+)
 HOST = "".join(f"#include <{name}>\n" for name in STANDARD.split())
 CXX = ["c++", "-fopenmp"]
 NVCC = ["nvcc", "-x", "cu", "-arch=sm_80", "-Xcompiler=-fopenmp"]

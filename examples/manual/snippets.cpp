@@ -193,8 +193,8 @@ inline void attend(float* scores, std::int32_t* positions, std::span<std::int32_
 inline void read_weights(std::span<half> host_weights) {
   // [safetensors]
   keel::SafetensorsFile const file("model.safetensors");
-  file.read("wte.weight", host_weights.data(),
-            {50257, 768});  // Converts, and refuses another shape.
+  // It converts, and refuses another shape.
+  file.read("wte.weight", host_weights.data(), {50257, 768});
   std::vector<float> const gain = file.read<float>("ln_f.weight");
   // [end]
 }

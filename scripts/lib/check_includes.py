@@ -7,7 +7,18 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 # A folder includes only from itself and from lower layers. Headers in no folder are on top.
-LAYERS = {"core": 0, "math": 1, "policy": 2, "cpu": 3, "cuda": 3, "ops": 4, "comm": 5, "train": 6, "io": 7, "interop": 8}
+LAYERS = {
+    "core": 0,
+    "math": 1,
+    "policy": 2,
+    "cpu": 3,
+    "cuda": 3,
+    "ops": 4,
+    "comm": 5,
+    "train": 6,
+    "io": 7,
+    "interop": 8,
+}
 # Headers that an umbrella must not reach, directly or not.
 FOREIGN = r"mpi\.h|nccl\.h|xxhash\.h|nlohmann/|torch/|ATen/|c10/"
 UMBRELLAS = {

@@ -175,8 +175,11 @@ def pages() -> dict[str, str]:
         f"{folder}.md": "\n\n".join([f"{NOTICE}# {FOLDERS[folder]}", *parts]) + "\n"
         for folder, parts in sections.items()
     }
-    rows = "".join(f"| [{title}]({name}.md) | `keel/{name}/` |\n" for name, title in FOLDERS.items())
-    index = f"{NOTICE}# API reference\n\nAll is in the namespace `keel`. What is in `keel::detail` may change.\n\n"
+    rows = "".join(
+        f"| [{title}]({name}.md) | `keel/{name}/` |\n" for name, title in FOLDERS.items()
+    )
+    scope = "All is in the namespace `keel`. What is in `keel::detail` may change."
+    index = f"{NOTICE}# API reference\n\n{scope}\n\n"
     return written | {"README.md": f"{index}| Page | Headers |\n|---|---|\n{rows}"}
 
 

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 BLOCK = re.compile(
-    r"(?:^<!-- (?P<path>[^ #]+)(?:#(?P<name>\S+))? -->\n)?^```(?P<language>\w*)\n(?P<code>.*?)^```$",
+    r"(?:^<!-- (?P<path>[^ #]+)(?:#(?P<name>\S+))? -->\n)?"
+    r"^```(?P<language>\w*)\n(?P<code>.*?)^```$",
     re.MULTILINE | re.DOTALL,
 )
 UNCOMPILED = {"", "sh", "mermaid"}
