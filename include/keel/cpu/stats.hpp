@@ -33,29 +33,32 @@ class Columns {
     for (V& sum : sums_) sum = zero;
   }
 
-  /// Several lines at a time, because the sums do not all fit in registers.
-  template <int Lines>
-  KEEL_INLINE void add_lines(T const* data) {
-    V peak = peak_;
+  /// Four lines at a time, because the sums do not all fit in registers.
+  KEEL_INLINE void add_four_lines(T const* data) {
     for (std::ptrdiff_t column = 0; column < vectors; column += 2) {
-      V first = sums_[column];
-      V second = sums_[column + 1];
-      KEEL_DETAIL_UNROLL
-      for (std::ptrdiff_t line = 0; line < Lines; ++line) {
-        auto [x, y] = load_two(data + line * line_elements<T> + column * A::width);
-        first = A::fma(x, x, first);
-        second = A::fma(y, y, second);
-        peak = splits ? A::peak(peak, A::peak(y, x)) : A::peak(A::peak(peak, x), y);
-      }
-      sums_[column] = first;
-      sums_[column + 1] = second;
-      // Memory further on, in order: the stride above hides from hardware prefetchers.
-      constexpr std::ptrdiff_t share = Lines * (line_bytes / vectors);
+      add_pair<4>(data + column * A::width, column);
+      // Memory further on, in order: the stride here hides from hardware prefetchers.
+      constexpr std::ptrdiff_t share = 4 * std::ptrdiff_t{line_bytes / vectors};
       KEEL_DETAIL_UNROLL
       for (std::ptrdiff_t at = 0; at < 2 * share; at += 64)
         prefetch(data, prefetch_bytes + column * share + at);
     }
-    peak_ = peak;
+  }
+
+  /// Any number of elements, from the start of a line.
+  KEEL_INLINE void add_rest(T const* data, std::ptrdiff_t count) {
+    constexpr std::ptrdiff_t pair = 2 * std::ptrdiff_t{A::width};
+    std::ptrdiff_t done = 0;
+    for (; done + pair <= count; done += pair) {
+      prefetch(data + done, prefetch_bytes);
+      add_pair<1>(data + done, done / A::width & (vectors - 1));
+    }
+    if (done == count) return;
+    T padded[pair];
+    std::memset(padded, 0, sizeof padded);
+    std::memcpy(padded, data + done,
+                static_cast<std::size_t>((count - done) & (pair - 1)) * sizeof(T));
+    add_pair<1>(padded, done / A::width & (vectors - 1));
   }
 
   KEEL_INLINE ChunkStats finish() {
@@ -100,6 +103,23 @@ class Columns {
     }
   }
 
+  /// Adds two registers' columns, of `Lines` lines.
+  template <int Lines>
+  KEEL_INLINE void add_pair(T const* from, std::ptrdiff_t column) {
+    V first = sums_[column];
+    V second = sums_[column + 1];
+    KEEL_DETAIL_UNROLL
+    for (std::ptrdiff_t line = 0; line < Lines; ++line) {
+      auto [x, y] = load_two(from + line * line_elements<T>);
+      first = A::fma(x, x, first);
+      second = A::fma(y, y, second);
+      // An odd column has already lost its sign.
+      peak_ = splits ? A::peak(peak_, A::peak(y, x)) : A::peak(A::peak(peak_, x), y);
+    }
+    sums_[column] = first;
+    sums_[column + 1] = second;
+  }
+
   alignas(64) V sums_[vectors];
   V peak_ = A::splat(0);
 };
@@ -132,17 +152,8 @@ struct StatsTask {
     constexpr int line = line_elements<T>;
     Columns<A, T> columns;
     int done = 0;
-    for (; done + 4 * line <= count; done += 4 * line) columns.template add_lines<4>(chunk + done);
-    for (; done < count; done += line) {
-      T padded[line];
-      T const* data = chunk + done;
-      if (done + line > count) {
-        std::memset(padded, 0, sizeof padded);
-        std::memcpy(padded, data, static_cast<std::size_t>(count - done) * sizeof(T));
-        data = padded;
-      }
-      columns.template add_lines<1>(data);
-    }
+    for (; done + 4 * line <= count; done += 4 * line) columns.add_four_lines(chunk + done);
+    columns.add_rest(chunk + done, count - done);
     ChunkStats const stats = columns.finish();
     return fits_fp32(stats.peak) ? stats : careful_stats(chunk, count);
   }
