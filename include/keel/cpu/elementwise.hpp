@@ -25,38 +25,51 @@ struct ElementTask {
 
   void operator()(Scalar /*set*/) const { run_one_by_one(body, begin, end, tally); }
 
+  /// Starts the next two registers before it commits the last two. Otherwise a commit's
+  /// instructions clog the processor's scheduler as they wait for a root and a quotient.
   template <InstructionSet A>
   KEEL_INLINE void operator()(A /*set*/) const {
     B const local = body;  // No store can alias a copy, so it stays in registers.
     constexpr std::int64_t width = A::width;
     std::int64_t const last = end;
-    for (std::int64_t i = begin; i < last;) {
+    std::int64_t i = begin;
+    if (last - i < width) return run_one_by_one(body, i, last, tally);
+    while (i < last) {
       // Whole pairs, which leave enough for the tail to be a pair too, of registers that overlap.
-      while (last - i >= 3 * width && run_pair<A>(local, i, i + width)) i += 2 * width;
-      std::int64_t const next = last - i > 2 * width ? i + width : last;
-      if (next - i < width || !run_pair<A>(local, i, next - width))
-        run_one_by_one(body, i, next, tally);
-      i = next;
+      std::int64_t const left = last - i;
+      std::int64_t const gap = left >= 3 * width ? width : left > 2 * width ? 0 : left - width;
+      // No struct holds a pair, because g++ would keep that in memory.
+      auto a = local.compute(First<A>{i});
+      auto b = local.compute(Second<A>{i + gap});
+      for (; last - i >= 5 * width; i += 2 * width) {
+        auto next_a = local.compute(First<A>{i + 2 * width});
+        auto next_b = local.compute(Second<A>{i + 3 * width});
+        commit_pair<A>(local, i, width, a, b);
+        a = next_a;
+        b = next_b;
+      }
+      commit_pair<A>(local, i, gap, a, b);
+      i += gap + width;
     }
   }
 
  private:
-  /// Computes two registers before it commits either, and commits both or neither. Otherwise a
-  /// commit's instructions clog the processor's scheduler as they wait for a root and a quotient.
   template <InstructionSet A>
-  KEEL_INLINE bool run_pair(B const& local, std::int64_t i, std::int64_t j) const {
-    // A pair of AVX2 or NEON registers is within a cache line's length, so one prefetch serves
-    // both.
-    using Second = std::conditional_t<(A::width > 8), Prefetching<A>, A>;
-    Access<Prefetching<A>> const first{i};
-    Access<Second> const second{j};
-    auto const a = local.compute(first);
-    auto const b = local.compute(second);
-    // Opaque, or g++ branches on the first before it starts the second's root.
-    if (opaque(unsigned{local.accepts(a)} & unsigned{local.accepts(b)}) == 0) return false;
-    commit(local, first, a, tally);
-    commit(local, second, b, tally);
-    return true;
+  using First = Access<Prefetching<A>>;
+
+  /// Two AVX2 or NEON registers are within a cache line's length, so one prefetch serves both.
+  template <InstructionSet A>
+  using Second = Access<std::conditional_t<(A::width > 8), Prefetching<A>, A>>;
+
+  /// Registers may overlap, so if either is refused both are done again, element by element.
+  template <InstructionSet A, std::copyable Pending, std::copyable Other>
+  KEEL_INLINE void commit_pair(B const& local, std::int64_t i, std::int64_t gap, Pending const& a,
+                               Other const& b) const {
+    // Opaque, so that there is one branch.
+    if (opaque(unsigned{local.accepts(a)} & unsigned{local.accepts(b)}) == 0) [[unlikely]]
+      return run_one_by_one(body, i, i + gap + A::width, tally);
+    commit(local, First<A>{i}, a, tally);
+    commit(local, Second<A>{i + gap}, b, tally);
   }
 };
 
