@@ -7,6 +7,7 @@
 #include <concepts>
 #include <cstdint>
 
+#include <keel/cpu/stack.hpp>
 #include <keel/math/access.hpp>
 
 #define KEEL_AVX2 __attribute__((target("avx2,fma,f16c")))
@@ -27,6 +28,7 @@ struct Avx2 {
   /// Compiles all that `task` does for this instruction set.
   template <std::invocable<Avx2> Task>
   KEEL_AVX2 __attribute__((flatten)) static void run(Task const& task) {
+    align_stack();
     task(Avx2{});
   }
 

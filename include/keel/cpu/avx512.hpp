@@ -7,6 +7,7 @@
 #include <concepts>
 #include <cstdint>
 
+#include <keel/cpu/stack.hpp>
 #include <keel/math/access.hpp>
 
 #define KEEL_AVX512 __attribute__((target("avx512f,avx2,fma,f16c")))
@@ -29,6 +30,7 @@ struct Avx512 {
   /// Compiles all that `task` does for this instruction set.
   template <std::invocable<Avx512> Task>
   KEEL_AVX512 __attribute__((flatten)) static void run(Task const& task) {
+    align_stack();
     task(Avx512{});
   }
 
