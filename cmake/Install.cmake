@@ -13,8 +13,7 @@ write_basic_package_version_file(keelConfigVersion.cmake COMPATIBILITY AnyNewerV
 install(DIRECTORY include/keel TYPE INCLUDE COMPONENT keel)
 install(FILES cmake/keelComponents.cmake "${PROJECT_BINARY_DIR}/keelConfig.cmake"
   "${PROJECT_BINARY_DIR}/keelConfigVersion.cmake" DESTINATION "${package_dir}" COMPONENT keel)
-install(FILES LICENSE README.md TYPE DOC COMPONENT keel)
-install(DIRECTORY docs TYPE DOC COMPONENT keel)
+install(FILES LICENSE TYPE DOC COMPONENT keel)
 
 if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_GENERATOR TGZ)

@@ -1,7 +1,7 @@
 # Joins every C++ source into a few files under lint/, for scripts/lint. clang-tidy spends most of its
 # time on the headers that sources share, so this is several times faster. Nothing builds them.
 
-if(NOT TARGET gpt OR NOT TARGET keel::mpi OR NOT TARGET benchmark::benchmark OR NOT KEEL_BUILD_TESTS)
+if(NOT TARGET gpt OR NOT TARGET keel::mpi)
   return()
 endif()
 

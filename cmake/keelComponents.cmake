@@ -32,7 +32,7 @@ function(keel_add_keel)
   endif()
 endfunction()
 
-set(keel_mpi_needs "MPI")
+set(keel_mpi_needs "MPI, and CXX among the project's languages")
 function(keel_add_mpi)
   find_package(MPI QUIET COMPONENTS CXX)
   if(MPI_CXX_FOUND)

@@ -33,7 +33,7 @@ endif()
 add_test(NAME "example: first_step" COMMAND first_step)
 
 # The trainers exit with an error unless the loss falls.
-set(text "${PROJECT_SOURCE_DIR}/include/keel/train/optimizer.hpp")
+set(text "${PROJECT_SOURCE_DIR}/tests/data/english.txt")
 add_test(NAME "example: byte_lm learns" COMMAND byte_lm "${text}" 40 32)
 add_test(NAME "example: byte_lm names a missing file" COMMAND byte_lm no-such-file.txt)
 set_tests_properties("example: byte_lm names a missing file" PROPERTIES

@@ -35,6 +35,7 @@ at::Tensor trained(keel::Mpi const& mpi, at::ScalarType type, Strategy strategy)
   // Only rank 0's weights may count.
   auto const net = TorchNet::make(type, 1 + static_cast<std::uint64_t>(mpi.rank()));
   net->first->weight.set_data(net->first->weight.detach().t().contiguous().t());
+  sample_loss(*net, 6).backward();  // A trial pass, which must leave no trace.
   TorchEng engine{keel::Cpu{},
                   HalfParameters{net->named_parameters()},
                   mpi,

@@ -72,14 +72,20 @@ TEST_CASE("weights that LibTorch writes or moves are trained from their new valu
 
 TEST_CASE("frozen parameters of any type are left alone, and thawing one is refused by name") {
   at::Tensor const frozen = torch::ones({2});
+  at::Tensor const foreign = torch::ones({2}, at::kBFloat16);
   at::Tensor const w = leaf(torch::ones({2}));
-  TorchOpt opt{keel::Cpu{},
-               named({{"codes", torch::ones({2}, at::kChar)}, {"frozen", frozen}, {"w", w}})};
+  TorchOpt opt{keel::Cpu{}, named({{"codes", torch::ones({2}, at::kChar)},
+                                   {"frozen", frozen},
+                                   {"foreign", foreign},
+                                   {"w", w}})};
   (w * frozen).sum().backward();
   CHECK(opt.step().applied());
   CHECK(frozen.equal(torch::ones({2})));
   frozen.requires_grad_();
   check_refused([&] { return opt.step(); }, {"'frozen'", "required no gradient"});
+  frozen.requires_grad_(false);
+  foreign.requires_grad_();
+  check_refused([&] { return opt.step(); }, {"'foreign'", "required no gradient"});
 }
 
 TEST_CASE("tensors that keel cannot work on are refused by name") {

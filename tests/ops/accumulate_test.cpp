@@ -21,6 +21,31 @@ TEMPLATE_TEST_CASE("accumulate rounds once at any size and alignment", "", bfloa
   }
 }
 
+TEST_CASE("of pieces with equal peaks the first is noted, wherever they lie") {
+  namespace detail = keel::detail;
+  constexpr std::size_t count = 3000;
+  for (std::size_t const place : {3U, 40U, 2999U}) {
+    std::vector<float> values(2 * count, 1);
+    values[count] = values[place] = 9;
+    Array const pieces(values);
+    Array const weights(std::vector<float>{1, 1});
+    Array const sums{std::vector<float>(count)};
+    detail::Segment row;
+    row.count = sums.size();
+    row.grads = sums.data();
+    for (Backend const& path : paths()) {
+      INFO(describe(path) << ", place " << place);
+      detail::Device<Backend> const on(path);
+      detail::Results<Backend, detail::Tally> const tally(on);
+      on.elementwise(detail::table_of(row),
+                     detail::AddPieces<float>{sums.data(), true, pieces.data(), keel::DType::f32,
+                                              sums.size(), weights.data(), 2},
+                     tally.get());
+      CHECK(detail::fetch(on, tally.get()).peak.batch() == 0);
+    }
+  }
+}
+
 TEST_CASE("accumulating bf16 does not stall at 256") {
   Array const sums(std::vector<float>(3));
   Array const ones(std::vector<bfloat16>(3, 1.0F));

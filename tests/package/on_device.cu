@@ -1,7 +1,12 @@
 // Takes a norm on the device. Without one, it expects keel's error.
 
+#define KEEL_NO_NVTX
 #include <keel/cuda/backend.cuh>
 #include <keel/ops/grad_stats.hpp>
+
+#if defined(NVTX_VERSION)
+#error "KEEL_NO_NVTX has let NVTX in"
+#endif
 
 int main() {
   float const values[] = {3, 4};

@@ -1,5 +1,10 @@
 #pragma once
 
+#if __cplusplus < 202002L
+#error \
+    "keel needs C++20: pass -std=c++20, or in CMake link keel::keel, and keel::cuda for .cu files."
+#endif
+
 /// Marks a function that runs on both back ends. Every policy member that a step calls needs it.
 #if defined(__CUDACC__)
 #define KEEL_HD __host__ __device__

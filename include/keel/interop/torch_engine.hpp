@@ -23,12 +23,14 @@ class TorchEngine : detail::TorchModel<B, T>, Engine<B, T, Policies...> {
 
  public:
   /// Collective. Takes the settings that `Engine` does, and gives every rank rank 0's parameters.
+  /// Frees any gradients that the module has.
   template <class... Settings>
   TorchEngine(B backend, TorchParameters<T> const& params, Settings const&... settings)
       : Model(backend, params),
         Base(backend, Model::list(), settings...),
         offloads_(detail::pick<detail::Kind::sharding>(settings..., Replicated{}).offload) {
     Model::give_back(Which::all);
+    Model::free_gradients();
   }
 
   /// Runs the backward pass of a micro-batch's mean `loss` over `tokens` terms, under the loss

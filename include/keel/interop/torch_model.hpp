@@ -68,7 +68,11 @@ class TorchModel {
     std::map<void const*, std::size_t> places;
     for (auto const& item : params.named) {
       at::Tensor const& tensor = item.value();
-      if (!tensor.defined() || (!tensor.requires_grad() && !has_element_of<T>(tensor))) continue;
+      if (!tensor.defined()) continue;
+      if (!tensor.requires_grad() && !has_element_of<T>(tensor)) {
+        foreign_.insert(item.key(), tensor);
+        continue;
+      }
       auto const [place, first] = places.try_emplace(tensor.unsafeGetTensorImpl(), entries_.size());
       if (first) {
         TensorOptions options =
@@ -103,17 +107,21 @@ class TorchModel {
 
   /// Finds the weights and gradients where they are now.
   void gather(Which which) {
+    for (auto const& item : foreign_)
+      if (item.value().requires_grad()) refuse_thawed(item.key());
     Claims claims;
     for (TorchEntry& entry : entries_) {
       if (!entry.options.frozen || which == Which::all) gather_weights(entry);
       if (!entry.options.frozen) {
         gather_gradient(entry, claims);
       } else if (entry.frozen_by_torch && entry.parameter.requires_grad()) {
-        refuse("'", entry.name(),
-               "' has no state, because it required no gradient when the "
-               "optimizer was built; build the optimizer first, and freeze it afterwards");
+        refuse_thawed(entry.name());
       }
     }
+  }
+
+  void free_gradients() {
+    for (TorchEntry& entry : entries_) entry.parameter.mutable_grad().reset();
   }
 
   /// Tells an optimizer or engine of any array that has moved.
@@ -203,6 +211,12 @@ class TorchModel {
     after();
   }
 
+  [[noreturn]] static void refuse_thawed(std::string const& name) {
+    refuse("'", name,
+           "' has no state, because it required no gradient when the optimizer was built; "
+           "build the optimizer first, and freeze it afterwards");
+  }
+
   /// False if a contiguous gradient overlaps an earlier one.
   static bool claim(Claims& claims, at::Tensor const& grad) {
     if (!grad.is_contiguous() || grad.numel() == 0) return true;
@@ -239,7 +253,8 @@ class TorchModel {
 
   TorchDevice<B> device_;
   std::vector<TorchEntry> entries_;
-  bool moved_ = false;  ///< Since the owner was last told.
+  typename TorchParameters<T>::Named foreign_;  ///< Frozen, and of types that keel cannot train.
+  bool moved_ = false;                          ///< Since the owner was last told.
 };
 
 }  // namespace keel::detail

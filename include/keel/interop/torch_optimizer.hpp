@@ -64,9 +64,7 @@ class TorchOptimizer : detail::TorchModel<B, T>, Optimizer<B, T, Policies...> {
   }
 
   /// Frees the gradients, as LibTorch's optimizers do.
-  void zero_grad() {
-    for (detail::TorchEntry& entry : Model::entries()) entry.parameter.mutable_grad().reset();
-  }
+  void zero_grad() { Model::free_gradients(); }
 
   /// Copies all weights into their masters. Needed only after a write that LibTorch does not count:
   /// one through `data()` or a pointer.

@@ -67,7 +67,10 @@ struct PieceSum {
   KEEL_DETAIL_ANY_SPACE
   template <ElementAccess Io, math::Value V>
   KEEL_HD KEEL_INLINE void note(Io io, Pending<V> const& next, Tally& tally) const {
-    if (!V::arithmetic::any_above(next.peak.floats, tally.peak.key())) return;
+    // An equal peak counts too while an earlier piece could have it.
+    std::uint32_t const key = tally.peak.key();
+    bool const may_tie = key > 0 && tally.peak.batch() > first_batch;
+    if (!V::arithmetic::any_above(next.peak.floats, may_tie ? key - 1 : key)) return;
     for (int i = 0; i < count; ++i) {
       if (weights[i] != 0) note_piece(io.load(pieces + i * stride), first_batch + i, tally);
     }
