@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <type_traits>
 
 #include <keel/core/bits.hpp>
 
@@ -18,8 +19,7 @@ template <std::semiregular Register, std::invocable<int> F>
 KEEL_HD KEEL_INLINE Register fill_lanes(F f) {
   Register result;
   KEEL_DETAIL_UNROLL
-  for (int i = 0; i < static_cast<int>(sizeof result.lane / sizeof result.lane[0]); ++i)
-    result.lane[i] = f(i);
+  for (int i = 0; i < int{std::extent_v<decltype(result.lane)>}; ++i) result.lane[i] = f(i);
   return result;
 }
 

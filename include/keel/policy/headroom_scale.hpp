@@ -75,7 +75,7 @@ struct HeadroomScale {
       state.unseen = !seen && cause == Cause::scale_too_high ? used : 0;
       if (seen) state.peak = math::max(state.peak, limit / used);
       // A file may have given it any value.
-      std::int64_t const shift = detail::least<std::int64_t>(
+      auto const shift = detail::least<std::int64_t>(
           detail::greatest<std::int64_t>(state.shift, first_shift), last_shift);
       state.scale = used * detail::power_of_two(-static_cast<int>(shift));
       state.shift = detail::least(2 * shift, std::int64_t{last_shift});

@@ -18,9 +18,7 @@
 #include <keel/policy/sharding.hpp>
 #include <keel/policy/state.hpp>
 
-namespace keel {
-
-namespace detail {
+namespace keel::detail {
 
 enum class Kind : std::uint8_t {
   none,
@@ -235,5 +233,4 @@ struct Resolve {
   }
 };
 
-}  // namespace detail
-}  // namespace keel
+}  // namespace keel::detail
