@@ -42,7 +42,7 @@ struct Avx2 {
 
   KEEL_AVX2 static W to_words(V a) { return out_words(bits(a)); }
   KEEL_AVX2 static V to_floats(W a) { return out(in(a)); }
-  KEEL_AVX2 static W splat_word(std::uint32_t x) { return out_words(words(x)); }
+  KEEL_AVX2 static W splat_word(std::uint32_t x) { return out_words(held_words(x)); }
   KEEL_AVX2 static W offsets() { return out_words(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)); }
   KEEL_AVX2 static W wrap_add(W a, W b) { return out_words(_mm256_add_epi32(in(a), in(b))); }
   KEEL_AVX2 static W wrap_mul(W a, W b) { return out_words(_mm256_mullo_epi32(in(a), in(b))); }
@@ -114,14 +114,18 @@ struct Avx2 {
 
   KEEL_AVX2 static __m256i bits(V const& x) { return _mm256_castps_si256(sealed(in(x))); }
   KEEL_AVX2 static __m256i words(std::uint32_t x) { return _mm256_set1_epi32(static_cast<int>(x)); }
+  /// For a constant that g++ 12 would otherwise build afresh in every iteration.
+  KEEL_AVX2 static __m256i held_words(std::uint32_t x) {
+    __m256i held = words(x);
+    asm("" : "+x"(held));
+    return held;
+  }
   KEEL_AVX2 static __m256i magnitude_of(V const& x) {
     return _mm256_and_si256(bits(x), words(magnitude_mask));
   }
   KEEL_AVX2 static __m256i rounded(V const& x) {
     __m256i const odd = _mm256_srli_epi32(_mm256_slli_epi32(bits(x), 15), 31);
-    // Sealed, or g++ 12 builds the constant afresh in every iteration.
-    __m256i const bias = _mm256_castps_si256(sealed(_mm256_castsi256_ps(words(0x7fff))));
-    return _mm256_add_epi32(_mm256_add_epi32(bits(x), bias), odd);
+    return _mm256_add_epi32(_mm256_add_epi32(bits(x), held_words(0x7fff)), odd);
   }
   KEEL_AVX2 static void store_upper_halves(void* to, __m256i x) {
     x = _mm256_shuffle_epi8(x, _mm256_set1_epi64x(0x0f0e0b0a07060302));

@@ -10,11 +10,11 @@
 #include <keel/cpu/stack.hpp>
 #include <keel/math/access.hpp>
 
-#define KEEL_AVX512 __attribute__((target("avx512f,avx2,fma,f16c")))
+#define KEEL_AVX512 __attribute__((target("avx512f,avx512bw,avx2,fma,f16c")))
 
 namespace keel::detail {
 
-/// Uses AVX-512F alone. The `maskz` forms with every lane on are the plain instructions; g++ 12
+/// Uses AVX-512F and BW. The `maskz` forms with every lane on are the plain instructions; g++ 12
 /// warns of uninitialised values inside the unmasked intrinsics.
 struct Avx512 {
   static constexpr int width = 16;
@@ -44,7 +44,7 @@ struct Avx512 {
 
   KEEL_AVX512 static W to_words(V a) { return out_words(bits(a)); }
   KEEL_AVX512 static V to_floats(W a) { return out(in(a)); }
-  KEEL_AVX512 static W splat_word(std::uint32_t x) { return out_words(words(x)); }
+  KEEL_AVX512 static W splat_word(std::uint32_t x) { return out_words(held_words(x)); }
   KEEL_AVX512 static W offsets() {
     return out_words(_mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0));
   }
@@ -89,7 +89,10 @@ struct Avx512 {
     return out(_mm512_maskz_cvtph_ps(all, load16(from)));
   }
   KEEL_AVX512 static V load(bfloat16 const* from) {
-    return out(_mm512_maskz_slli_epi32(all, _mm512_maskz_cvtepu16_epi32(all, load16(from)), 16));
+    __m512i const places = _mm512_set_epi16(15, 0, 14, 0, 13, 0, 12, 0, 11, 0, 10, 0, 9, 0, 8, 0, 7,
+                                            0, 6, 0, 5, 0, 4, 0, 3, 0, 2, 0, 1, 0, 0, 0);
+    return out(
+        _mm512_maskz_permutexvar_epi16(0xaaaaaaaa, places, _mm512_castsi256_si512(load16(from))));
   }
   KEEL_AVX512 static V load_bytes(std::uint8_t const* from) {
     __m128i const bytes = _mm_loadu_si128(reinterpret_cast<__m128i const*>(from));
@@ -127,7 +130,12 @@ struct Avx512 {
   KEEL_AVX512 static __m512i words(std::uint32_t x) {
     return _mm512_set1_epi32(static_cast<int>(x));
   }
-  KEEL_AVX512 static __m512i upper_halves(__m512i x) { return _mm512_maskz_srli_epi32(all, x, 16); }
+  /// For a constant that g++ 12 would otherwise build afresh in every iteration.
+  KEEL_AVX512 static __m512i held_words(std::uint32_t x) {
+    __m512i held = words(x);
+    asm("" : "+v"(held));
+    return held;
+  }
   KEEL_AVX512 static __m512i magnitude_of(V const& x) {
     return _mm512_and_si512(bits(x), words(magnitude_mask));
   }
@@ -137,7 +145,9 @@ struct Avx512 {
                                  words(0x8000));
   }
   KEEL_AVX512 static void store_upper_halves(void* to, __m512i x) {
-    store16(to, _mm512_maskz_cvtepi32_epi16(all, upper_halves(x)));
+    __m512i const odd = _mm512_castsi256_si512(
+        _mm256_setr_epi16(1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31));
+    store16(to, _mm512_maskz_extracti64x4_epi64(0xf, _mm512_permutexvar_epi16(odd, x), 0));
   }
   KEEL_AVX512 static __m256i load16(void const* from) {
     return _mm256_loadu_si256(static_cast<__m256i const*>(from));

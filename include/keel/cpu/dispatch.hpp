@@ -15,8 +15,9 @@ namespace keel::detail {
 template <std::invocable<Scalar> Task>
 void dispatch([[maybe_unused]] Isa isa, Task const& task) {
 #if defined(__x86_64__) && !defined(__CUDA_ARCH__)
-  if (isa == Isa::avx512) return Avx512::run(task);
-  if (isa == Isa::avx2) return Avx2::run(task);
+  // Xeon Phi has AVX-512 without its 16-bit instructions, and gets the same bits from AVX2.
+  if (isa == Isa::avx512 && __builtin_cpu_supports("avx512bw")) return Avx512::run(task);
+  if (isa == Isa::avx512 || isa == Isa::avx2) return Avx2::run(task);
 #elif defined(__aarch64__) && !defined(__CUDA_ARCH__)
   if (isa == Isa::neon) return Neon::run(task);
 #endif
