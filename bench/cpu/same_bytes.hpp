@@ -5,8 +5,8 @@
 #include "support/arrays.hpp"
 
 // Loops that move a pass's bytes in the widest registers, with no arithmetic, and prefetch as far
-// ahead as keel does. `volatile` keeps the compiler from dropping a load, or the store of a value
-// that was just loaded.
+// ahead as keel does, into the second-level cache, which is faster for them. `volatile` keeps the
+// compiler from dropping a load, or the store of a value that was just loaded.
 namespace bench {
 
 /// The loops take whole blocks of this many elements.
@@ -65,7 +65,7 @@ struct SameBytes {
   }
 
   KEEL_INLINE static void ahead(void const volatile* data, std::ptrdiff_t bytes) {
-    keel::detail::prefetch(const_cast<void const*>(data), bytes);
+    keel::detail::prefetch<keel::detail::Cache::second>(const_cast<void const*>(data), bytes);
   }
 
   /// Reads and writes as many elements as a register holds gradients.

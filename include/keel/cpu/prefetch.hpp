@@ -7,10 +7,15 @@
 
 namespace keel::detail {
 
+/// How near a prefetch brings its line, as `__builtin_prefetch` counts.
+enum class Cache : std::uint8_t { second = 2, first = 3 };
+
 /// The address may lie past the array, so it is formed as an integer.
+template <Cache Into = Cache::first>
 KEEL_INLINE void prefetch(void const* data, std::ptrdiff_t bytes_ahead) {
   auto const address = reinterpret_cast<std::intptr_t>(data) + bytes_ahead;
-  __builtin_prefetch(reinterpret_cast<void const*>(address));  // NOLINT(performance-no-int-to-ptr)
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<void const*>(address), 0, static_cast<int>(Into));
 }
 
 /// An instruction set that asks for memory ahead of each load. A formula fills the processor's

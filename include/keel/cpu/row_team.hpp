@@ -23,7 +23,8 @@ struct CpuPlace : Access<A> {
   KEEL_DETAIL_ANY_SPACE
   template <Element T>
   KEEL_HD KEEL_INLINE void expect(T const* row) const {
-    if constexpr (A::width > 1) prefetch(row, this->index * size_of(dtype_of<T>));
+    // Whole rows sent to the first level hold up the loads of the row in hand.
+    if constexpr (A::width > 1) prefetch<Cache::second>(row, this->index * size_of(dtype_of<T>));
   }
 };
 
