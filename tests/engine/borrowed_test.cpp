@@ -110,6 +110,30 @@ TEST_CASE("an engine's rebind takes a late gradient, and refuses another model")
   check_mentions(errors[1], {"'w'", "declared"});
 }
 
+TEST_CASE("a refused rate leaves an engine reading the one that it had") {
+  for (keel::Sharding const& sharding : strategies(0)) {
+    INFO(describe(sharding));
+    auto const weights = on_ranks(1, [&](Rank& rank) {
+      half* const data = rank.hold<half>({4, 0});
+      auto* const rate = rank.hold<float>({0.25});
+      keel::Parameters<half> params;
+      params.add("w", data, data + 1, 1);
+      TestEngine<half> engine{rank.backend, params, rank.comm, sharding,
+                              keel::AdamW{.weight_decay = 1}};
+      engine.set_lr(rate);
+      try {
+        engine.set_lr(-1);
+      } catch (std::invalid_argument const&) {
+        rank.write(rate, {0.5F});
+      }
+      engine.begin(engine.micro_batches().at(0), 1).finish(1);
+      engine.step();
+      return rank.read(data, 1);
+    });
+    CHECK(weights[0][0] == 2);
+  }
+}
+
 TEST_CASE("only tensors with a gradient on some rank are updated") {
   for (keel::Sharding const& sharding : strategies()) {
     INFO(describe(sharding));

@@ -38,6 +38,24 @@ TEST_CASE("a setting that is bad on one rank is refused on every rank") {
   check_start({}, {"'proj'", "70000", "index 7", "fp16"}, {.value = 70000});
 }
 
+TEST_CASE("whatever one rank throws while it fills a tensor stops every rank") {
+  struct Foreign {};
+  std::vector<std::string> const errors = errors_on_ranks(2, [](Rank& rank) {
+    keel::Parameters<half> params;
+    params.declare("w", 1);
+    TestEngine<half> engine{rank.backend, params, rank.comm};
+    try {
+      engine.initialize([&](keel::TensorInit const&) {
+        if (rank.number == 0) throw Foreign{};
+      });
+    } catch (Foreign const&) {
+      throw std::invalid_argument("its own exception");
+    }
+  });
+  check_mentions(errors[0], {"its own exception"});
+  check_mentions(errors[1], {"rank 0 failed", "unknown type"});
+}
+
 TEST_CASE("tensors that an engine cannot hold or has not been given are refused") {
   auto const error = [](std::function<void(Rank&, keel::Parameters<half>&)> const& work) {
     return errors_on_ranks(1, [&](Rank& rank) {

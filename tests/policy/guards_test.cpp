@@ -51,6 +51,19 @@ TEST_CASE("a flat noisy run raises nothing") {
   }
 }
 
+TEST_CASE("an endless window makes the divergence guard's noise a plain mean") {
+  for (std::int64_t const window : {std::int64_t{1} << 62, std::int64_t{INT64_MAX}}) {
+    keel::DivergenceGuard const guard{.window = window};
+    auto state = keel::DivergenceGuard::start();
+    for (std::int64_t step = 0; double const loss : {2, 3, 6}) {
+      keel::Finding const finding =
+          guard.inspect(state, {.loss = loss, .has_loss = true, .step = ++step});
+      CHECK(finding.cause == keel::Cause::none);
+    }
+    CHECK(state.noise.level == 2);
+  }
+}
+
 TEST_CASE("a finite climb is flagged as divergence while it lasts and is dated") {
   for (int const length : {50, 200, 3000}) {
     GuardedRun run(1);

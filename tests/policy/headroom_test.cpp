@@ -47,6 +47,19 @@ TEST_CASE("headroom scaling comes down from 2^32 in four skips at most") {
   }
 }
 
+TEST_CASE("headroom scaling backs off by 4 to 256 whatever shift was saved") {
+  keel::HeadroomScale const policy{.initial = 0x1p20};
+  auto const after_overflow = [&](std::int64_t shift) {
+    auto state = policy.start();
+    state.shift = shift;
+    policy.observe(state, {}, keel::Cause::scale_too_high);
+    return policy.scale(state);
+  };
+  CHECK(after_overflow(INT64_MIN) == 0x1p18);
+  CHECK(after_overflow(0) == 0x1p18);
+  CHECK(after_overflow(INT64_MAX) == 0x1p12);
+}
+
 TEST_CASE("headroom scaling climbs from 1 and settles below the limit") {
   for (double const peak : {3e-6, 1e-3, 0.7, 900.0}) {
     ScaledRun run{keel::HeadroomScale{.initial = 1}};
