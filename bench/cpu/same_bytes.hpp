@@ -1,13 +1,19 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
+#include <map>
+#include <utility>
 
 #include "support/arrays.hpp"
 
 // Loops that move a pass's bytes in the widest registers, with no arithmetic, and prefetch as far
-// ahead as keel does, into the second-level cache, which is faster for them. `volatile` keeps the
-// compiler from dropping a load, or the store of a value that was just loaded.
+// ahead as keel does. `volatile` keeps the compiler from dropping a load, or the store of a value
+// that was just loaded.
 namespace bench {
+
+using keel::detail::Cache;
+using keel::detail::elements_ahead;
 
 /// The loops take whole blocks of this many elements.
 inline constexpr std::int64_t block = 32;
@@ -27,7 +33,7 @@ struct Register<64> {
   using type = char __attribute__((vector_size(64), may_alias));
 };
 
-template <keel::StatePolicy State>
+template <keel::StatePolicy State, Cache Into>
 struct SameBytes {
   Arrays<State> arrays;
   std::int64_t begin;
@@ -42,7 +48,7 @@ struct SameBytes {
     auto const* const last = reinterpret_cast<R const volatile*>(arrays.grads + end);
     if (!update) {
       for (; grads != last; grads += 64 / bytes) {
-        ahead(grads, 4096);
+        ahead(grads, keel::detail::read_ahead_bytes);
         for (int i = 0; i < 64 / bytes; ++i) [[maybe_unused]]
           R const value = grads[i];
       }
@@ -53,10 +59,10 @@ struct SameBytes {
       if constexpr (!std::same_as<State, keel::StochasticState>) rewrite<bytes>(a.master + i);
       rewrite<bytes>(a.slots[0] + i);
       rewrite<bytes>(a.slots[1] + i);
-      ahead(grads, 512);
+      ahead(grads, 2 * elements_ahead);
       R const gradient = *grads;
       if constexpr (std::same_as<State, keel::Fp32State>) {
-        ahead(a.weights + i, 512);
+        ahead(a.weights + i, 2 * elements_ahead);
         *reinterpret_cast<R volatile*>(a.weights + i) = gradient;
       } else {
         rewrite<bytes>(a.weights + i);
@@ -65,7 +71,7 @@ struct SameBytes {
   }
 
   KEEL_INLINE static void ahead(void const volatile* data, std::ptrdiff_t bytes) {
-    keel::detail::prefetch<keel::detail::Cache::second>(const_cast<void const*>(data), bytes);
+    keel::detail::prefetch<Into>(const_cast<void const*>(data), bytes);
   }
 
   /// Reads and writes as many elements as a register holds gradients.
@@ -74,24 +80,47 @@ struct SameBytes {
     using R = typename Register<Bytes>::type;
     KEEL_DETAIL_UNROLL
     for (std::size_t i = 0; i < sizeof(T) / 2; ++i) {
-      ahead(data, static_cast<std::ptrdiff_t>(256 * sizeof(T) + i * Bytes));
+      ahead(data, static_cast<std::ptrdiff_t>(elements_ahead * sizeof(T) + i * Bytes));
       R const value = reinterpret_cast<R volatile*>(data)[i];
       reinterpret_cast<R volatile*>(data)[i] = value;
     }
   }
 };
 
-template <keel::StatePolicy State>
-void move_same_bytes(Arrays<State> const& arrays, int threads, bool update) {
+template <Cache Into, keel::StatePolicy State>
+void move_through(Arrays<State> const& arrays, int threads, bool update) {
   keel::Isa const isa = keel::select_isa();
   std::int64_t const blocks = arrays.count / block;
 #if defined(_OPENMP)
 #pragma omp parallel for num_threads(threads)
 #endif
   for (int share = 0; share < threads; ++share) {
-    keel::detail::dispatch(isa, SameBytes<State>{arrays, blocks * share / threads * block,
-                                                 blocks * (share + 1) / threads * block, update});
+    keel::detail::dispatch(isa,
+                           SameBytes<State, Into>{arrays, blocks * share / threads * block,
+                                                  blocks * (share + 1) / threads * block, update});
   }
+}
+
+/// Which level is the better to prefetch into depends on the processor, so the first call races
+/// them. Time only the later calls.
+template <keel::StatePolicy State>
+void move_same_bytes(Arrays<State> const& arrays, int threads, bool update) {
+  using Clock = std::chrono::steady_clock;
+  static std::map<std::pair<int, bool>, decltype(&move_through<Cache::first, State>)> winners;
+  auto& winner = winners[{threads, update}];
+  if (winner == nullptr) {
+    int first_wins = 0;
+    for (int round = 0; round < 9; ++round) {
+      auto const start = Clock::now();
+      move_through<Cache::first>(arrays, threads, update);
+      auto const middle = Clock::now();
+      move_through<Cache::second>(arrays, threads, update);
+      first_wins += middle - start < Clock::now() - middle ? 1 : -1;
+    }
+    winner =
+        first_wins > 0 ? &move_through<Cache::first, State> : &move_through<Cache::second, State>;
+  }
+  winner(arrays, threads, update);
 }
 
 }  // namespace bench

@@ -10,6 +10,10 @@ namespace keel::detail {
 /// How near a prefetch brings its line, as `__builtin_prefetch` counts.
 enum class Cache : std::uint8_t { second = 2, first = 3 };
 
+/// How far ahead a pass prefetches: one that only reads, and one that also computes and writes.
+inline constexpr std::ptrdiff_t read_ahead_bytes = 8192;
+inline constexpr std::ptrdiff_t elements_ahead = 512;
+
 /// The address may lie past the array, so it is formed as an integer.
 template <Cache Into = Cache::first>
 KEEL_INLINE void prefetch(void const* data, std::ptrdiff_t bytes_ahead) {
@@ -22,8 +26,6 @@ KEEL_INLINE void prefetch(void const* data, std::ptrdiff_t bytes_ahead) {
 /// window within a few registers' worth, too few for it to run ahead by itself.
 template <InstructionSet A>
 struct Prefetching : A {
-  static constexpr std::ptrdiff_t elements_ahead = 256;
-
   template <Element T>
   KEEL_INLINE static typename A::V load(T const* from) {
     prefetch(from, elements_ahead * size_of(dtype_of<T>));

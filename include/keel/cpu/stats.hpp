@@ -41,7 +41,7 @@ class Columns {
       constexpr std::ptrdiff_t share = 4 * std::ptrdiff_t{line_bytes / vectors};
       KEEL_DETAIL_UNROLL
       for (std::ptrdiff_t at = 0; at < 2 * share; at += 64)
-        prefetch(data, prefetch_bytes + column * share + at);
+        prefetch(data, read_ahead_bytes + column * share + at);
     }
   }
 
@@ -50,7 +50,7 @@ class Columns {
     constexpr std::ptrdiff_t pair = 2 * std::ptrdiff_t{A::width};
     std::ptrdiff_t done = 0;
     for (; done + pair <= count; done += pair) {
-      prefetch(data + done, prefetch_bytes);
+      prefetch(data + done, read_ahead_bytes);
       add_pair<1>(data + done, done / A::width & (vectors - 1));
     }
     if (done == count) return;
@@ -83,7 +83,6 @@ class Columns {
  private:
   using V = typename A::V;
   static constexpr int vectors = line_elements<T> / A::width;
-  static constexpr std::ptrdiff_t prefetch_bytes = 4096;
 
   /// Whether two registers hold even and odd columns, which bf16 widens to in one step each.
   static constexpr bool splits = std::same_as<T, bfloat16> && A::width > 1;
