@@ -116,9 +116,7 @@ struct Avx2 {
   KEEL_AVX2 static __m256i words(std::uint32_t x) { return _mm256_set1_epi32(static_cast<int>(x)); }
   /// For a constant that g++ 12 would otherwise build afresh in every iteration.
   KEEL_AVX2 static __m256i held_words(std::uint32_t x) {
-    __m256i held = words(x);
-    asm("" : "+x"(held));
-    return held;
+    return _mm256_castps_si256(sealed(_mm256_castsi256_ps(words(x))));
   }
   KEEL_AVX2 static __m256i magnitude_of(V const& x) {
     return _mm256_and_si256(bits(x), words(magnitude_mask));

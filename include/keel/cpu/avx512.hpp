@@ -132,9 +132,7 @@ struct Avx512 {
   }
   /// For a constant that g++ 12 would otherwise build afresh in every iteration.
   KEEL_AVX512 static __m512i held_words(std::uint32_t x) {
-    __m512i held = words(x);
-    asm("" : "+v"(held));
-    return held;
+    return _mm512_castps_si512(sealed(_mm512_castsi512_ps(words(x))));
   }
   KEEL_AVX512 static __m512i magnitude_of(V const& x) {
     return _mm512_and_si512(bits(x), words(magnitude_mask));

@@ -15,7 +15,8 @@ namespace keel::detail {
 template <std::invocable<Scalar> Task>
 void dispatch([[maybe_unused]] Isa isa, Task const& task) {
 #if defined(__x86_64__) && !defined(__CUDA_ARCH__)
-  // Xeon Phi has AVX-512 without its 16-bit instructions, and gets the same bits from AVX2.
+  // Xeon Phi has AVX-512 without its 16-bit instructions. A program may ask for `avx512` there, so
+  // `is_supported` cannot refuse it; it gets the same bits from AVX2.
   if (isa == Isa::avx512 && __builtin_cpu_supports("avx512bw")) return Avx512::run(task);
   if (isa == Isa::avx512 || isa == Isa::avx2) return Avx2::run(task);
 #elif defined(__aarch64__) && !defined(__CUDA_ARCH__)
