@@ -1,11 +1,11 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <map>
 #include <utility>
 
 #include "support/arrays.hpp"
+#include "support/timer.hpp"
 
 // Loops that move a pass's bytes in the widest registers, with no arithmetic, and prefetch as far
 // ahead as keel does. `volatile` keeps the compiler from dropping a load, or the store of a value
@@ -105,20 +105,18 @@ void move_through(Arrays<State> const& arrays, int threads, bool update) {
 /// them. Time only the later calls.
 template <keel::StatePolicy State>
 void move_same_bytes(Arrays<State> const& arrays, int threads, bool update) {
-  using Clock = std::chrono::steady_clock;
-  static std::map<std::pair<int, bool>, decltype(&move_through<Cache::first, State>)> winners;
-  auto& winner = winners[{threads, update}];
+  using Loop = void (*)(Arrays<State> const&, int, bool);
+  static std::map<std::pair<int, bool>, Loop> winners;
+  Loop& winner = winners[{threads, update}];
   if (winner == nullptr) {
+    Loop const first = move_through<Cache::first, State>;
+    Loop const second = move_through<Cache::second, State>;
+    auto const seconds = [&](Loop loop) {
+      return wall_seconds([&] { loop(arrays, threads, update); });
+    };
     int first_wins = 0;
-    for (int round = 0; round < 9; ++round) {
-      auto const start = Clock::now();
-      move_through<Cache::first>(arrays, threads, update);
-      auto const middle = Clock::now();
-      move_through<Cache::second>(arrays, threads, update);
-      first_wins += middle - start < Clock::now() - middle ? 1 : -1;
-    }
-    winner =
-        first_wins > 0 ? &move_through<Cache::first, State> : &move_through<Cache::second, State>;
+    for (int round = 0; round < 9; ++round) first_wins += seconds(first) < seconds(second) ? 1 : -1;
+    winner = first_wins > 0 ? first : second;
   }
   winner(arrays, threads, update);
 }

@@ -3,7 +3,6 @@
 #include <benchmark/benchmark.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstdint>
 #include <cstdlib>
 #include <functional>
@@ -11,18 +10,9 @@
 #include <utility>
 #include <vector>
 
+#include "support/timer.hpp"
+
 namespace bench {
-
-using Work = std::function<void()>;
-
-/// Runs some work to its end and returns the seconds that it took.
-using Timer = double (*)(Work const&);
-
-inline double wall_seconds(Work const& work) {
-  auto const start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
 
 /// The model's size: $KEEL_BENCH_PARAMETERS, or else `usual`.
 inline std::int64_t parameter_count(std::int64_t usual) {
