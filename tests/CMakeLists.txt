@@ -40,7 +40,7 @@ endfunction()
 
 # These serve both back ends: see support/backend.hpp.
 set(ops_cases ops/cast_test.cpp ops/accumulate_test.cpp ops/grad_stats_test.cpp ops/update_test.cpp
-  ops/state_test.cpp)
+  ops/state_test.cpp ops/alignment_test.cpp)
 set(layer_cases
   ops/softmax_test.cpp ops/norm_test.cpp ops/cross_entropy_test.cpp ops/layer_bits_test.cpp)
 set(train_cases
@@ -92,18 +92,21 @@ target_link_options(fast_math_tests PRIVATE -ffast-math)
 if(TARGET keel::cuda)
   # One file, because nvcc parses the headers three times for each.
   keel_unity(cuda_files device.cu ${ops_cases} ${train_cases} ${layer_cases}
-    cuda/graph_test.cu cuda/pointer_test.cu cuda/layer_traffic_test.cu)
+    cuda/graph_test.cu cuda/partition_test.cu cuda/pointer_test.cu cuda/layer_traffic_test.cu)
   keel_suite(cuda ${cuda_files})
 
-  keel_unity(cuda_fast_math_files fast_math.cu train/fast_math_test.cpp cuda/same_bits_test.cu)
+  keel_unity(cuda_fast_math_files fast_math.cu train/fast_math_test.cpp cuda/same_bits_test.cu
+    cuda/arithmetic_test.cu)
   keel_suite(cuda_fast_math ${cuda_fast_math_files})
   # It holds the device against the CPU's kernels as users build them.
   target_compile_options(cuda_fast_math_tests PRIVATE --use_fast_math -Xcompiler=-O1)
 
   keel_program(step_traffic cuda/step_traffic.cu)
   keel_unoptimised(step_traffic)
-  add_test(NAME "kernels: registers, spills and loads in flight"
-    COMMAND python3 "${CMAKE_CURRENT_SOURCE_DIR}/cuda/check_kernels.py" "${CMAKE_CUDA_COMPILER}")
+  foreach(kernels IN ITEMS step layers)
+    add_test(NAME "kernels: registers and spills of the ${kernels}"
+      COMMAND python3 -B "${CMAKE_CURRENT_SOURCE_DIR}/cuda/check_kernels.py" ${kernels} "${CMAKE_CUDA_COMPILER}")
+  endforeach()
 endif()
 
 if(TARGET keel::nccl)

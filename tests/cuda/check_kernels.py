@@ -1,26 +1,36 @@
-"""Holds the step's compiled kernels against their limits: registers, spills and loads in flight.
+"""Holds the compiled kernels against their limits: registers, spills, loads and instructions.
 
-Usage: check_kernels.py NVCC
+Usage: check_kernels.py step|layers NVCC
+       check_kernels.py instructions NVCC NVDISASM
 """
 
 import re
-import subprocess
 import sys
 import tempfile
 from functools import cache
 from pathlib import Path
 
+from machine_code import assemble, count, disassemble, to_ptx
+
 HERE = Path(__file__).resolve().parent
-NVCC = Path(sys.argv[1]).resolve()
+ARCHITECTURES = ("sm_80", "sm_90")
 
 # A part of a kernel's name: the most registers, and the fewest 16-byte loads in flight. A kernel is
 # credited with its best path, and only the bare update has just one.
 LIMITS = {
-    "stats_kernel": (48, 4),
+    "stats_kernel.*OneWarp": (48, 4),
+    "stats_kernel.*WholeBlock": (64, 4),
     "Update.*Fp32State": (96, 7),
     "Update.*RemainderState": (96, 7),
     "Update.*StochasticState": (96, 4),
 }
+LAYER_REGISTERS = 128
+
+# While an H100 moves the 14 bytes of an element with bf16 state, it has 130 issue slots.
+SLOTS_FOR_A_BYTE = 130 / 14
+SHARE_OF_SLOTS = 0.6
+ELEMENTS_IN_LOOP = 8
+HASH = "IMAD.*0x7feb352d"
 
 
 def loads_in_flight(body):
@@ -48,29 +58,70 @@ def loads_in_flight(body):
     return max(walk(i, frozenset()) for i in starts)
 
 
-def registers(ptx, name, architecture):
-    command = [NVCC.with_name("ptxas"), "-v", f"-arch={architecture}", "-e", name, ptx]
-    log = subprocess.run(command, cwd=ptx.parent, check=True, capture_output=True, text=True).stderr
-    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
-    return int(re.search(r"Used (\d+) registers", log)[1])
+def registers_by_kernel(nvcc, ptx):
+    each = [assemble(nvcc, ptx, architecture)[1] for architecture in ARCHITECTURES]
+    return {name: [counts[name] for counts in each] for name in each[0]}
 
 
-def main(folder):
-    ptx = Path(folder, "step.ptx")
-    flags = ["-std=c++20", "-arch=sm_80", "-DBARE_KERNELS", f"-I{HERE.parents[1] / 'include'}"]
-    subprocess.run([NVCC, *flags, "-ptx", "-o", ptx, HERE / "step_traffic.cu"], check=True)
+def check_step(folder, nvcc):
+    ptx = to_ptx(nvcc, HERE / "step_traffic.cu", folder, "-DBARE_KERNELS")
+    registers = registers_by_kernel(nvcc, ptx)
     bodies = dict(re.findall(r"\.entry (\w+)\((.*?)\n}\n", ptx.read_text(), re.DOTALL))
     for part, (most, fewest) in LIMITS.items():
         names = [name for name in bodies if re.search(part, name)]
         assert len(names) >= 2, (part, names)
         for name in names:
-            counts = [registers(ptx, name, architecture) for architecture in ("sm_80", "sm_90")]
             loads = loads_in_flight(bodies[name])
             kind = "bare" if "DirectUpdate" in name else "step"
-            print(f"{part}, {kind}: {counts} registers, no spills, {loads} loads in flight")
-            assert max(counts) <= most and loads >= fewest
+            print(f"{part}, {kind}: {registers[name]} registers, {loads} loads in flight")
+            assert max(registers[name]) <= most and loads >= fewest
+
+
+def check_layers(folder, nvcc):
+    registers = registers_by_kernel(nvcc, to_ptx(nvcc, HERE / "layer_kernels.cu", folder))
+    most = {}
+    for name, counts in registers.items():
+        length, rest = re.search(r"rows_kernelINS0_(\d+)(.*)", name).groups()
+        kind = rest[: int(length)]
+        most[kind] = max(most.get(kind, 0), *counts)
+    print(f"The most registers in {len(registers)} kernels: {most}")
+    assert {"NormBackward", "MaskedSoftmax", "CrossEntropy"} <= set(most)
+    assert max(most.values()) <= LAYER_REGISTERS
+
+
+def hot_loops(kernel):
+    """AdamW's loops over aligned tiles, by the bytes that they move and the generator they use."""
+    found = {}
+    for loop in kernel.loops_through("MUFU.RSQ") + kernel.loops_through(HASH):
+        if count(loop, "MUFU") == 2 * ELEMENTS_IN_LOOP and count(loop, "LDG.*128") >= 4:
+            # One of the stores zeroes the gradients, which a step seldom does.
+            packs = count(loop, "(LDG|STG).*128") - 1
+            key = (16 * packs // ELEMENTS_IN_LOOP, count(loop, HASH) > 0)
+            found[key] = max(found.get(key, []), loop, key=lambda code: sum(i.slots for i in code))
+    return found
+
+
+def check_instructions(folder, nvcc, nvdisasm):
+    cubin = assemble(nvcc, to_ptx(nvcc, HERE / "step_traffic.cu", folder), "sm_90")[0]
+    seen = set()
+    for name, kernel in disassemble(nvdisasm, cubin).items():
+        state = re.search(r"DecidedUpdate.*?(Fp32|Remainder|Stochastic)State", name)
+        for (moved, hashes), loop in sorted(hot_loops(kernel).items()) if state else []:
+            slots = sum(now.slots for now in loop) / ELEMENTS_IN_LOOP
+            share = slots / (moved * SLOTS_FOR_A_BYTE)
+            print(
+                f"{state[1] + ', hash' * hashes:16} {moved} bytes: "
+                f"{len(loop) / ELEMENTS_IN_LOOP:.1f} instructions an element in {slots:.1f} slots, "
+                f"{share:.1%} of the budget"
+            )
+            assert share < SHARE_OF_SLOTS and count(loop, "CALL") == 0
+            seen.add((state[1], moved, hashes))
+    wanted = {("Fp32", 28, False), ("Remainder", 26, False)}
+    wanted |= {("Stochastic", 14, hashes) for hashes in (False, True)}
+    assert wanted <= seen, wanted - seen
 
 
 if __name__ == "__main__":
+    checks = {"step": check_step, "layers": check_layers, "instructions": check_instructions}
     with tempfile.TemporaryDirectory() as temporary:
-        main(temporary)
+        checks[sys.argv[1]](temporary, *(Path(tool).resolve() for tool in sys.argv[2:]))

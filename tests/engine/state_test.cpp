@@ -90,10 +90,11 @@ auto stored_view(int world, keel::Sharding sharding, int steps, State state = {}
 
 /// Goes on from what the folder holds, and saves.
 template <keel::StatePolicy State>
-auto resumed_view(Folder const& folder, int world, keel::Sharding sharding, int steps) {
+auto resumed_view(Folder const& folder, int world, keel::Sharding sharding, int steps,
+                  State state = {}) {
   keel::Checkpoints const checkpoints(folder.path());
   return on_ranks(world, [&](Rank& rank) {
-    StoredRun<State> run(rank, sharding);
+    StoredRun<State> run(rank, sharding, state);
     static_cast<void>(checkpoints.resume(run.engine()));
     checkpoints.save(run.train(steps).engine());
     return run.view();
@@ -117,6 +118,21 @@ TEST_CASE("R34: stochastic rounding gives the same bits on 1, 2 and 3 ranks, acr
   check_one_run_everywhere<keel::StochasticState>();
   CHECK(stored_view(1, {}, 1, keel::StochasticState{}).first !=
         stored_view(1, {}, 1, keel::StochasticState{.seed = 1}).first);
+}
+
+TEST_CASE("the quadratic generator has its own bits on any ranks, and a change of it is noted") {
+  keel::StochasticState const quadratic{.generator = keel::RandomBits::quadratic};
+  Folder const folder;
+  resumed_view(folder, 3, {.stage = 3}, 1, quadratic);
+  auto const resumed = resumed_view(folder, 2, {.stage = 1}, 1, quadratic);
+  CHECK((resumed == stored_view(1, {}, 2, quadratic)));
+  CHECK(resumed.first != stored_view(1, {}, 2, keel::StochasticState{}).first);
+  auto const notes = on_ranks(1, [&](Rank& rank) {
+    StoredRun<keel::StochasticState> run(rank, {});
+    return keel::Checkpoints(folder.path()).resume(run.engine()).notes;
+  })[0];
+  REQUIRE(notes.size() == 1);
+  CHECK(notes[0].find("StochasticState.generator = quadratic") != std::string::npos);
 }
 
 TEST_CASE("remainders give the same bits on 1, 2 and 3 ranks, across a resume") {

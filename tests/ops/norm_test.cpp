@@ -18,9 +18,14 @@ struct NormOutput {
   friend bool operator==(NormOutput const&, NormOutput const&) = default;
 };
 
+keel::NormMoments* moments_in(Array<float> const& room) {
+  return reinterpret_cast<keel::NormMoments*>(room.data());
+}
+
 /// The residual stream is `X`, and all else is `T`.
 template <bool Centred, keel::Element X = float, keel::Element T = X>
-NormOutput normalise(Backend path, NormInput const& in, std::size_t offset = 0) {
+NormOutput normalise(Backend path, NormInput const& in, std::size_t offset = 0,
+                     bool saving = false) {
   auto const x = array_of<X>(in.x, offset);
   auto const w = array_of<T>(in.weight, offset);
   auto const b = array_of<T>(in.bias);
@@ -31,16 +36,18 @@ NormOutput normalise(Backend path, NormInput const& in, std::size_t offset = 0) 
   auto const db = output<T>(b.size());
   auto const mean = output(in.shape.rows);
   auto const rstd = output(in.shape.rows);
+  auto const room = output(4 * in.shape.rows, offset);
+  keel::NormMoments* const moments = saving ? moments_in(room) : nullptr;
   if constexpr (Centred) {
     keel::layer_norm(path, y.data(), x.data(), w.data(), b.data(), in.shape, in.eps,
-                     {mean.data(), rstd.data()});
+                     {mean.data(), rstd.data(), moments});
     keel::layer_norm_backward(path, dx.data(), dw.data(), db.data(), dy.data(), x.data(), w.data(),
-                              in.shape, in.eps);
+                              in.shape, in.eps, {.moments = moments});
   } else {
     keel::rms_norm(path, y.data(), x.data(), w.data(), in.shape, in.eps,
-                   {mean.data(), rstd.data()});
+                   {mean.data(), rstd.data(), moments});
     keel::rms_norm_backward(path, dx.data(), dw.data(), dy.data(), x.data(), w.data(), in.shape,
-                            in.eps);
+                            in.eps, {.moments = moments});
   }
   return {reals(y), reals(mean), reals(rstd), reals(dx), reals(dw), reals(db)};
 }
@@ -132,6 +139,7 @@ void check_norm_shapes() {
     for (Backend const& path : paths()) {
       INFO(describe(path));
       CHECK((normalise<Centred, X, T>(path, in, 1) == first));
+      CHECK((normalise<Centred, X, T>(path, in, 0, true) == first));
     }
   }
 }
@@ -207,6 +215,26 @@ TEST_CASE("a value that is not finite spoils its own row alone") {
     CHECK(slice(y, 40, 40) == slice(clean, 40, 40));
     CHECK(std::isnan(normalise<false>(backend(), in).y[17]));
   }
+}
+
+TEST_CASE("saved moments give the same bits on large rows, and are what the backward pass uses") {
+  for (double const offset : {1e6, 1e37}) {
+    NormInput in = norm_input({3, 300}, false);
+    for (double& value : in.x) value = static_cast<float>(offset * (1 + value * 1e-5));
+    CHECK((normalise<true>(backend(), in, 0, true) == normalise<true>(backend(), in)));
+    CHECK((normalise<false>(backend(), in, 0, true) == normalise<false>(backend(), in)));
+  }
+  NormInput const in = norm_input({3, 300}, true);
+  auto const x = array_of(in.x);
+  auto const w = array_of(in.weight);
+  auto const dx = output(x.size());
+  auto const backward = [&](Array<float> const& room) {
+    keel::layer_norm_backward(backend(), dx.data(), nullptr, nullptr, x.data(), x.data(), w.data(),
+                              in.shape, 1e-5, {.moments = moments_in(room)});
+  };
+  backward(array_of(Reals(12)));
+  CHECK(largest(reals(dx)) == 0);
+  check_refused([&] { backward(dx); }, {"moments", "overlaps", "dx"});
 }
 
 TEST_CASE("LayerNorm works in place, adds to gradients and uses a lent workspace") {

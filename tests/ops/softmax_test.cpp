@@ -193,6 +193,28 @@ TEST_CASE("masked softmax works in place and has the gradient of its forward pas
   check_differences(x, apart.dx, [&](Reals const& at) { return dot(reals(forward(at)), dy); });
 }
 
+#if !defined(__CUDACC__)
+// Only some processors stream, and only large outputs, so this asks for it.
+TEST_CASE("a gradient that streams past the caches has the same bits") {
+  using namespace keel::detail;
+  keel::AttentionShape const shape{1, 2, 70, 71};
+  std::size_t const count = 9940;
+  Array const y(random_values<float>(count, 1));
+  Array const dy(random_values<float>(count, 2));
+  auto const expected = output<half>(y.size());
+  keel::masked_softmax_backward(backend(), expected.data(), dy.data(), y.data(), shape,
+                                Mask::causal(), 0.5);
+  LayerCall call(backend(), "streaming");
+  KeyMask const mask = MaskCheck::fit(call, Mask::causal(), shape);
+  std::vector<float> scratch(71);
+  auto const dx = output<half>(y.size(), 3);
+  MaskedSoftmaxBackward<half, float, float> const op{dx.data(), dy.data(), y.data(), mask, 0.5};
+  dispatch(keel::select_isa(),
+           RowsTask<MaskedSoftmaxBackward<half, float, float>>{op, 0, 140, scratch.data(), true});
+  CHECK(same_bits(dx.get(), expected.get()));
+}
+#endif
+
 TEST_CASE("a mask that does not fit is refused") {
   STATIC_REQUIRE(!std::is_default_constructible_v<Mask>);
   auto const x = array_of(Reals(25));

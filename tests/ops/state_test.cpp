@@ -3,48 +3,11 @@
 #include <limits>
 #include <numeric>
 
-#include "support/array.hpp"
+#include "support/state_arrays.hpp"
 
 namespace test {
 
-/// A bf16 tensor and its state, at alignments that differ from each other unless `offset` is 0.
-template <keel::StatePolicy State>
-struct StateArrays {
-  using Master = typename State::template Master<bfloat16>;
-  using Slot = typename State::Slot;
-
-  Array<bfloat16> weights;
-  Array<bfloat16> grads;
-  Array<std::conditional_t<std::is_void_v<Master>, bfloat16, Master>> master;
-  Array<Slot> first;
-  Array<Slot> second;
-
-  explicit StateArrays(std::vector<bfloat16> const& start, float gradient = 0,
-                       std::size_t offset = 0)
-      : weights(start, offset),
-        grads(std::vector<bfloat16>(start.size(), gradient)),
-        master(first_master(start), offset / 2),
-        first(std::vector<Slot>(start.size()), offset % 3),
-        second(std::vector<Slot>(start.size())) {}
-
-  [[nodiscard]] keel::UpdateTensor<bfloat16, bfloat16, State> view() const {
-    return {weights.data(),
-            grads.data(),
-            weights.size(),
-            std::is_void_v<Master> ? nullptr : master.data(),
-            {first.data(), second.data()}};
-  }
-
- private:
-  static auto first_master(std::vector<bfloat16> const& start) {
-    if constexpr (std::same_as<Master, float>) {
-      return std::vector<float>(start.begin(), start.end());
-    } else {
-      return std::vector<bfloat16>(start.size());
-    }
-  }
-};
-
+using keel::RandomBits;
 using WithRemainder = StateArrays<keel::RemainderState>;
 using Stochastic = StateArrays<keel::StochasticState>;
 
@@ -136,6 +99,8 @@ TEST_CASE("no storage rounds a finite value to infinity") {
 }
 
 TEST_CASE("R33: a quarter round up, uncorrelated over index, tensor, step and seed") {
+  auto const generator = GENERATE(RandomBits::hash, RandomBits::quadratic);
+  INFO(name_of(generator));
   constexpr std::size_t count = 1 << 20;
   std::vector<bfloat16> const ones(count, 1);
   Stochastic const a(ones, -1);
@@ -147,7 +112,8 @@ TEST_CASE("R33: a quarter round up, uncorrelated over index, tensor, step and se
     REQUIRE(std::ranges::count(values, 0.0F) + std::ranges::count(values, 1.0F) == count);
     return values;
   };
-  keel::update_async(backend(), adding(0x1p-9), std::vector{a.view(), b.view()});
+  keel::update_async(backend(), adding(0x1p-9), std::vector{a.view(), b.view()},
+                     {.generator = generator});
   auto const base = ups(a);
   // The limits are 4.5 standard deviations.
   check_near(mean_of(base), 0.25, 0, 0.0019);
@@ -160,8 +126,8 @@ TEST_CASE("R33: a quarter round up, uncorrelated over index, tensor, step and se
   for (std::size_t const lag : {1U, 2U, 3U, 8U, 16U, 256U, 768U, 4096U, 65536U})
     check_unrelated(base, lag);
   check_unrelated(ups(b), 0);
-  for (keel::UpdateOptions const options :
-       std::vector<keel::UpdateOptions>{{.step = 2}, {.seed = 1}}) {
+  for (keel::UpdateOptions const options : std::vector<keel::UpdateOptions>{
+           {.step = 2, .generator = generator}, {.seed = 1, .generator = generator}}) {
     keel::update_async(backend(), adding(0x1p-9), a.view(), options);
     auto const other = ups(a);
     for (std::size_t const lag : {std::size_t{0}, std::size_t{1}, count - 1})
@@ -171,31 +137,35 @@ TEST_CASE("R33: a quarter round up, uncorrelated over index, tensor, step and se
 
 TEST_CASE("stochastic rounding gives the same bits on every path, and in every release") {
   std::size_t const count = 70001;
+  auto const generator = GENERATE(RandomBits::hash, RandomBits::quadratic);
   for (std::size_t offset = 0; Backend const& path : paths()) {
     INFO(describe(path));
     Stochastic const stored(random_values<bfloat16>(count, 1), 0, offset++ % 2 * 5);
     for (unsigned step = 1; step <= 2; ++step) {
       stored.grads.set(random_values<bfloat16>(count, 1 + step));
-      keel::update_async(path, keel::AdamW{}, stored.view(), {.step = step, .seed = 7});
+      keel::update_async(path, keel::AdamW{}, stored.view(),
+                         {.step = step, .seed = 7, .generator = generator});
     }
     std::uint64_t digest = 0;
     for (auto const* array : {&stored.weights, &stored.first, &stored.second}) {
       for (bfloat16 const value : array->get()) digest = digest * 1000003 + value.bits;
     }
-    CHECK(digest == 0xcbc506aec7c38aa9U);
+    CHECK(digest == (generator == RandomBits::hash ? 0xcbc506aec7c38aa9U : 0x08335bffdb483904U));
   }
 }
 
 TEST_CASE("small updates and slow decays survive in the mean") {
   // Each change is under half of a bf16's last place, so rounding to nearest would lose them all.
+  auto const generator = GENERATE(RandomBits::hash, RandomBits::quadratic);
   constexpr int steps = 100;
   std::vector<bfloat16> const start(4096, 1.5F);
   Stochastic const rising(start, -1);
   Stochastic const fading(start);
   fading.second.fill(1.5F);
   for (int step = 1; step <= steps; ++step) {
-    keel::update_async(backend(), adding(1e-4), rising.view(), {.step = step});
-    keel::update_async(backend(), keel::AdamW{.weight_decay = 0.1}, fading.view(), {.step = step});
+    keel::UpdateOptions const options{.step = step, .generator = generator};
+    keel::update_async(backend(), adding(1e-4), rising.view(), options);
+    keel::update_async(backend(), keel::AdamW{.weight_decay = 0.1}, fading.view(), options);
   }
   check_near(mean_of(rising.weights.floats()) - 1.5, steps * 1e-4, 0.06);
   check_near(1.5 - mean_of(fading.weights.floats()), 1.5 - 1.5 * std::pow(1 - 1e-4, steps), 0.05);

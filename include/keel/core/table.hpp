@@ -32,7 +32,8 @@ template <class R>
 concept Row = std::derived_from<R, Extent> && std::is_trivially_copyable_v<R>;
 
 /// The part of one tensor that a step works on. It starts on a chunk boundary of that tensor.
-struct Segment : Extent {
+/// Aligned so that a GPU reads it in few loads.
+struct alignas(16) Segment : Extent {
   std::int64_t origin = 0;  ///< Position of its first element among all tensors' elements.
   void* grads = nullptr;    ///< Null while the tensor has no gradient.
   void* weights = nullptr;

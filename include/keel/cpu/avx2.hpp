@@ -42,7 +42,9 @@ struct Avx2 {
 
   KEEL_AVX2 static W to_words(V a) { return out_words(bits(a)); }
   KEEL_AVX2 static V to_floats(W a) { return out(in(a)); }
-  KEEL_AVX2 static W splat_word(std::uint32_t x) { return out_words(held_words(x)); }
+  KEEL_AVX2 static W splat_word(std::uint32_t x) {
+    return out_words(__builtin_constant_p(x) != 0 ? held_words(x) : words(x));
+  }
   KEEL_AVX2 static W offsets() { return out_words(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)); }
   KEEL_AVX2 static W wrap_add(W a, W b) { return out_words(_mm256_add_epi32(in(a), in(b))); }
   KEEL_AVX2 static W wrap_mul(W a, W b) { return out_words(_mm256_mullo_epi32(in(a), in(b))); }
@@ -60,6 +62,25 @@ struct Avx2 {
 
   KEEL_AVX2 static V if_less(V a, V b, V then, V otherwise) {
     return out(_mm256_blendv_ps(in(otherwise), in(then), _mm256_cmp_ps(in(a), in(b), _CMP_LT_OQ)));
+  }
+
+  /// Chooses by the highest bit of `test`.
+  KEEL_AVX2 static V if_negative(W test, W then, W otherwise) {
+    return out(
+        _mm256_blendv_ps(in(to_floats(otherwise)), in(to_floats(then)), in(to_floats(test))));
+  }
+
+  /// Assembly, because fast-math may swap the intrinsic's operands, and with them a NaN's fate.
+  KEEL_AVX2 static V max(V a, V b) {
+    __m256 larger;
+    asm("vmaxps {%1, %2, %0|%0, %2, %1}" : "=x"(larger) : "x"(in(a)), "x"(in(b)));
+    return out(larger);
+  }
+
+  /// Moves lanes [gap, 2 * gap) to the front.
+  KEEL_AVX2 static V move_down(V x, int gap) {
+    if (gap == 4) return out(_mm256_permute2f128_ps(in(x), in(x), 1));
+    return out(gap == 2 ? _mm256_permute_ps(in(x), 0x4e) : _mm256_permute_ps(in(x), 0xb1));
   }
 
   KEEL_AVX2 static V peak(V magnitude, V x) {
@@ -91,13 +112,35 @@ struct Avx2 {
   KEEL_AVX2 static void store(half* to, V x) {
     store16(to, _mm256_cvtps_ph(in(x), _MM_FROUND_TO_NEAREST_INT));
   }
-  KEEL_AVX2 static void store(bfloat16* to, V x) {
-    __m256i const nan = _mm256_cmpgt_epi32(magnitude_of(x), words(infinity_bits));
-    __m256i const quiet = _mm256_or_si256(bits(x), words(0x00400000));
-    store_upper_halves(to, _mm256_blendv_epi8(rounded(x), quiet, nan));
-  }
+  KEEL_AVX2 static void store(bfloat16* to, V x) { store_upper(to, bf16_rounded(x)); }
   KEEL_AVX2 static void store_finite(bfloat16* to, V x) { store_upper_halves(to, rounded(x)); }
   KEEL_AVX2 static void store_upper(bfloat16* to, W x) { store_upper_halves(to, in(x)); }
+
+  /// The upper halves of some words and the lower halves of others, with shuffles that serve both.
+  KEEL_AVX2 static void store_halves(bfloat16* uppers, W upper, bfloat16* lowers, W lower) {
+    __m256i const places = _mm256_setr_epi64x(0x0f0e0b0a07060302, 0x0d0c090805040100,
+                                              0x0f0e0b0a07060302, 0x0d0c090805040100);
+    __m256i both = _mm256_blend_epi16(in(lower), in(upper), 0xaa);
+    both = _mm256_permute4x64_epi64(_mm256_shuffle_epi8(both, places), 0xd8);
+    store16(uppers, _mm256_castsi256_si128(both));
+    store16(lowers, _mm256_extracti128_si256(both, 1));
+  }
+
+  /// Words whose upper halves are the nearest bf16 values.
+  KEEL_AVX2 static W bf16_rounded(V x) {
+    __m256i const nan = _mm256_cmpgt_epi32(magnitude_of(x), words(infinity_bits));
+    __m256i const quiet = _mm256_or_si256(bits(x), words(0x00400000));
+    return out_words(_mm256_blendv_epi8(rounded(x), quiet, nan));
+  }
+
+  KEEL_AVX2 static W load_pairs(bfloat16 const* from) {
+    return out_words(_mm256_loadu_si256(reinterpret_cast<__m256i const*>(from)));
+  }
+  /// The upper halves of `even` and `odd`, in turn.
+  KEEL_AVX2 static void store_pairs(bfloat16* to, W even, W odd) {
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                        _mm256_blend_epi16(_mm256_srli_epi32(in(even), 16), in(odd), 0xaa));
+  }
 
  private:
   KEEL_AVX2 static __m256 in(V const& x) { return x.whole; }

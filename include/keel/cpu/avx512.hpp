@@ -44,7 +44,9 @@ struct Avx512 {
 
   KEEL_AVX512 static W to_words(V a) { return out_words(bits(a)); }
   KEEL_AVX512 static V to_floats(W a) { return out(in(a)); }
-  KEEL_AVX512 static W splat_word(std::uint32_t x) { return out_words(held_words(x)); }
+  KEEL_AVX512 static W splat_word(std::uint32_t x) {
+    return out_words(__builtin_constant_p(x) != 0 ? held_words(x) : words(x));
+  }
   KEEL_AVX512 static W offsets() {
     return out_words(_mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0));
   }
@@ -65,6 +67,21 @@ struct Avx512 {
   KEEL_AVX512 static V if_less(V a, V b, V then, V otherwise) {
     __mmask16 const less = _mm512_cmp_ps_mask(in(a), in(b), _CMP_LT_OQ);
     return out(_mm512_mask_blend_ps(less, in(otherwise), in(then)));
+  }
+
+  /// Assembly, because fast-math may swap the intrinsic's operands, and with them a NaN's fate.
+  KEEL_AVX512 static V max(V a, V b) {
+    __m512 larger;
+    asm("vmaxps {%1, %2, %0|%0, %2, %1}" : "=v"(larger) : "v"(in(a)), "v"(in(b)));
+    return out(larger);
+  }
+
+  /// Moves lanes [gap, 2 * gap) to the front.
+  KEEL_AVX512 static V move_down(V x, int gap) {
+    if (gap == 8) return out(_mm512_maskz_shuffle_f32x4(all, in(x), in(x), 0x4e));
+    if (gap == 4) return out(_mm512_maskz_shuffle_f32x4(all, in(x), in(x), 0xb1));
+    return out(gap == 2 ? _mm512_maskz_permute_ps(all, in(x), 0x4e)
+                        : _mm512_maskz_permute_ps(all, in(x), 0xb1));
   }
 
   KEEL_AVX512 static V peak(V magnitude, V x) {
@@ -103,13 +120,25 @@ struct Avx512 {
   KEEL_AVX512 static void store(half* to, V x) {
     store16(to, _mm512_maskz_cvtps_ph(all, in(x), _MM_FROUND_TO_NEAREST_INT));
   }
-  KEEL_AVX512 static void store(bfloat16* to, V x) {
-    // Not the BF16 extension's conversion, which flushes subnormals.
-    __mmask16 const nan = _mm512_cmpgt_epi32_mask(magnitude_of(x), words(infinity_bits));
-    store_upper_halves(to, _mm512_mask_or_epi32(rounded(x), nan, bits(x), words(0x00400000)));
-  }
+  KEEL_AVX512 static void store(bfloat16* to, V x) { store_upper(to, bf16_rounded(x)); }
   KEEL_AVX512 static void store_finite(bfloat16* to, V x) { store_upper_halves(to, rounded(x)); }
   KEEL_AVX512 static void store_upper(bfloat16* to, W x) { store_upper_halves(to, in(x)); }
+
+  /// Words whose upper halves are the nearest bf16 values. Not the BF16 extension's conversion,
+  /// which flushes subnormals.
+  KEEL_AVX512 static W bf16_rounded(V x) {
+    __mmask16 const nan = _mm512_cmpgt_epi32_mask(magnitude_of(x), words(infinity_bits));
+    return out_words(_mm512_mask_or_epi32(rounded(x), nan, bits(x), words(0x00400000)));
+  }
+
+  KEEL_AVX512 static W load_pairs(bfloat16 const* from) {
+    return out_words(_mm512_loadu_si512(from));
+  }
+  /// The upper halves of `even` and `odd`, in turn.
+  KEEL_AVX512 static void store_pairs(bfloat16* to, W even, W odd) {
+    _mm512_storeu_si512(to,
+                        _mm512_mask_blend_epi16(0xaaaaaaaa, in(shift_right(even, 16)), in(odd)));
+  }
 
  private:
   static constexpr __mmask16 all = 0xffff;

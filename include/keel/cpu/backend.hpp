@@ -32,6 +32,9 @@ class Device<Cpu> {
     check_at_least("Cpu.threads", cpu.threads, 0);
   }
 
+  /// With the instruction set chosen.
+  [[nodiscard]] Cpu const& settings() const { return cpu_; }
+
   [[nodiscard]] void* allocate(std::size_t bytes, Lifetime lifetime) const {
     void* const data = resource(lifetime).allocate(bytes, allocation_alignment);
     if (cpu_.memory == nullptr) prefer_huge_pages(data, bytes);

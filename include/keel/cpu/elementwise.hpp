@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include <keel/cpu/dispatch.hpp>
+#include <keel/cpu/even_odd.hpp>
 #include <keel/cpu/prefetch.hpp>
 #include <keel/math/access.hpp>
 
@@ -34,6 +35,12 @@ struct ElementTask {
     std::int64_t const last = end;
     std::int64_t i = begin;
     if (last - i < width) return run_one_by_one(body, i, last, tally);
+    constexpr bool even_odd =
+        MovesPairs<A> && requires { requires decltype(local.arrays())::all_bf16; };
+    if constexpr (even_odd) {
+      // Rounding gives the scheduler work enough, and a second pair would spill registers.
+      for (; last - i >= 3 * width; i += 2 * width) run_register(local, First<EvenOdd<A>>{i});
+    }
     while (i < last) {
       // Whole pairs, which leave enough for the tail to be a pair too, of registers that overlap.
       std::int64_t const left = last - i;
@@ -41,7 +48,7 @@ struct ElementTask {
       // No struct holds a pair, because g++ would keep that in memory.
       auto a = local.compute(First<A>{i});
       auto b = local.compute(Second<A>{i + gap});
-      for (; last - i >= 5 * width; i += 2 * width) {
+      for (; !even_odd && last - i >= 5 * width; i += 2 * width) {
         auto next_a = local.compute(First<A>{i + 2 * width});
         auto next_b = local.compute(Second<A>{i + 3 * width});
         commit_pair<A>(local, i, width, a, b);
@@ -60,6 +67,14 @@ struct ElementTask {
   /// Two AVX2 or NEON registers are within a cache line's length, so one prefetch serves both.
   template <InstructionSet A>
   using Second = Access<std::conditional_t<(A::width > 8), Prefetching<A>, A>>;
+
+  template <InstructionSet A>
+  KEEL_INLINE void run_register(B const& local, Access<A> io) const {
+    auto const pending = local.compute(io);
+    if (!local.accepts(pending)) [[unlikely]]
+      return run_one_by_one(body, io.index, io.index + A::width, tally);
+    commit(local, io, pending, tally);
+  }
 
   /// Registers may overlap, so if either is refused both are done again, element by element.
   template <InstructionSet A, std::copyable Pending, std::copyable Other>

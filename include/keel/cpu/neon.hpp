@@ -54,6 +54,11 @@ struct Neon {
     return out(vbslq_f32(vcltq_f32(in(a), in(b)), in(then), in(otherwise)));
   }
 
+  /// Moves lanes [gap, 2 * gap) to the front.
+  static V move_down(V x, int gap) {
+    return out(gap == 2 ? vextq_f32(in(x), in(x), 2) : vrev64q_f32(in(x)));
+  }
+
   static V peak(V magnitude, V x) {
     return out(vmaxq_u32(vreinterpretq_u32_f32(in(magnitude)), magnitude_of(x)));
   }

@@ -6,6 +6,7 @@
 
 #include <keel/cpu/fold.hpp>
 #include <keel/cpu/prefetch.hpp>
+#include <keel/cpu/stream_copy.hpp>
 #include <keel/math/rows.hpp>
 
 namespace keel::detail {
@@ -14,6 +15,9 @@ namespace keel::detail {
 template <InstructionSet A>
 struct CpuPlace : Access<A> {
   using Access<A>::load;
+
+  /// Where a pass that went straight along the row would be now. Memory is quickest in that order.
+  std::int64_t progress = this->index;
 
   KEEL_DETAIL_ANY_SPACE
   [[nodiscard]] KEEL_HD KEEL_INLINE Lanes<A> load(std::uint8_t const* flags) const {
@@ -24,19 +28,20 @@ struct CpuPlace : Access<A> {
   template <Element T>
   KEEL_HD KEEL_INLINE void expect(T const* row) const {
     // Whole rows sent to the first level hold up the loads of the row in hand.
-    if constexpr (A::width > 1) prefetch<Cache::second>(row, this->index * size_of(dtype_of<T>));
+    if constexpr (A::width > 1) prefetch<Cache::second>(row, progress * size_of(dtype_of<T>));
   }
 };
 
 /// The `RowTeam` of one thread. The cache holds its row, so `read` fetches at each use.
 template <InstructionSet A>
 struct CpuTeam {
-  float* scratch;  ///< A row's worth, for `keep`.
+  float* scratch;  ///< A row's worth, for `keep` or else for a row that `write` streams.
+  bool streams;
   int begin = 0;
   int end = 0;
 
   [[nodiscard]] KEEL_INLINE CpuTeam over(int first, int last) const {
-    return {scratch, first, last};
+    return {scratch, streams, first, last};
   }
 
   template <ColumnFunction F>
@@ -53,6 +58,11 @@ struct CpuTeam {
     return {row};
   }
 
+  template <Element T>
+  [[nodiscard]] KEEL_INLINE Fetched<T> reread(T const* row, int /*spare*/) const {
+    return {row};
+  }
+
   template <ColumnFunction F>
   [[nodiscard]] KEEL_INLINE Fetched<float> keep(F const& f) const {
     cover([&](auto at) KEEL_DETAIL_INLINED { at.store(scratch, f(at)); });
@@ -63,60 +73,94 @@ struct CpuTeam {
   template <int Sums, int Maxima, ColumnFunction F>
   [[nodiscard]] KEEL_INLINE Floats<Sums + Maxima> reduce(F const& f) const {
     using R = Reductions<Sums, Maxima>;
-    // A short row's first halving is done as it is read, which halves the lanes to store and fold.
-    int const columns = end - begin;
-    int const span =
-        columns > sum_lanes
-            ? sum_lanes
-            : greatest(static_cast<int>(std::bit_ceil(static_cast<unsigned>(columns))) / 2, 16);
-    // The extra line is `fold`'s, and keeps the arrays from lying a multiple of 4 KiB apart.
+    using Lot = Terms<Lanes<A>, R::count>;
+    constexpr int width = A::width;
+    // The extra line keeps the arrays from lying a multiple of 4 KiB apart.
     alignas(64) float lanes[R::count][sum_lanes + 16];
-    Terms<Lanes<A>, R::count> tops;  // A maximum has no order to keep, so a register serves.
+    Lot tops;  // A maximum has no order to keep, so a register serves.
     KEEL_DETAIL_UNROLL
     for (int k = Sums; k < R::count; ++k) tops.term[k] = R::identity(k);
 
-    auto const take = [&](auto at, std::int64_t first, bool fresh) KEEL_DETAIL_INLINED {
+    auto const take = [&](auto at) KEEL_DETAIL_INLINED {
       auto found = f(at);
-      decltype(at) const lane{{at.index - first}};
-      KEEL_DETAIL_UNROLL
-      for (int k = 0; k < Sums; ++k)
-        lane.store(lanes[k], fresh ? found.term[k] : lane.load(lanes[k]) + found.term[k]);
       KEEL_DETAIL_UNROLL
       for (int k = Sums; k < R::count; ++k)
         tops.term[k] = R::combine(k, tops.term[k], spread(found.term[k]));
+      return found;
     };
-    int first = begin;
-    if (Sums > 0 && A::width > 1 && columns >= span) {
-      for (std::int64_t i = 0; i < span; i += A::width) take(CpuPlace<A>{{begin + i}}, begin, true);
-      first += span;
+    auto const add_at = [&](auto at, std::int64_t index) KEEL_DETAIL_INLINED {
+      auto found = take(at);
+      decltype(at) const lane{{index}};
+      KEEL_DETAIL_UNROLL
+      for (int k = 0; k < Sums; ++k) lane.store(lanes[k], lane.load(lanes[k]) + found.term[k]);
+    };
+
+    int const columns = end - begin;
+    int const size =
+        greatest(static_cast<int>(std::bit_ceil(static_cast<unsigned>(columns))), width);
+    int span = least(size, int{sum_lanes});
+    if (Sums > 0 && width > 1 && size >= 4 * width && size <= sum_lanes) {
+      // The first two halvings are done as the row is read, so only a quarter of its lanes go
+      // through memory. Every lane has a column in each of the first two quarters.
+      span = size / 4;
+      int const whole = columns & -width;
+      int const ragged = whole < columns ? whole & (span - 1) : -1;
+      std::int64_t progress = begin - width;
+      for (Access<A> lane{0}; lane.index != span; lane.index += width) {
+        auto const quarter = [&](std::int64_t which) KEEL_DETAIL_INLINED {
+          return take(CpuPlace<A>{{begin + lane.index + which * span}, progress += width});
+        };
+        Lot even = quarter(0);
+        Lot odd = quarter(1);
+        if (lane.index < whole - 2 * span) add_to<Sums>(even, quarter(2));
+        if (lane.index < whole - 3 * span) add_to<Sums>(odd, quarter(3));
+        KEEL_DETAIL_UNROLL
+        for (int k = 0; k < Sums; ++k) {
+          if (lane.index == ragged) [[unlikely]] {
+            Access<A>{span}.store(lanes[k], even.term[k]);
+            Access<A>{span + width}.store(lanes[k], odd.term[k]);
+          }
+          lane.store(lanes[k], even.term[k] + odd.term[k]);
+        }
+      }
+      if (ragged >= 0) {
+        // The columns of a register that is part full join their quarter before the halving.
+        int const to = span + (whole < 3 * span ? 0 : width) - whole;
+        for (int i = whole; i < columns; ++i) add_at(CpuPlace<Scalar>{{begin + i}}, to + i);
+        for (int k = 0; k < Sums; ++k) {
+          Access<A> const even{span};
+          Access<A>{ragged}.store(lanes[k], even.load(lanes[k]) + even.load(lanes[k] + width));
+        }
+      }
     } else {
       for (int k = 0; k < Sums; ++k) over(0, span).set(lanes[k], 0.0F);
-    }
-    for (; first < end; first += span) {
-      over(first, least(first + span, end)).each([&](auto at) KEEL_DETAIL_INLINED {
-        take(at, first, false);
-      });
+      for (int first = begin; first < end; first += span) {
+        over(first, least(first + span, end)).each([&](auto at) KEEL_DETAIL_INLINED {
+          add_at(at, at.index - first);
+        });
+      }
     }
 
     Floats<R::count> result;
     KEEL_DETAIL_UNROLL
     for (int k = 0; k < R::count; ++k) {
-      if (k >= Sums) Access<A>{0}.store(lanes[k], tops.term[k]);
-      result.lane[k] = k < Sums ? fold<A, false>(lanes[k], least(columns, span))
-                                : fold<A, true>(lanes[k], A::width);
+      result.lane[k] =
+          k < Sums ? fold<A>(lanes[k], span) : fold_register<Sums, Maxima>(k, tops.term[k]);
     }
     return result;
   }
 
   template <Element T, ColumnFunction F>
   KEEL_INLINE void write(T* row, int width, float fill, F const& f) const {
-    each([&](auto at) KEEL_DETAIL_INLINED { at.store(row, f(at)); });
-    over(0, begin).set(row, fill);
-    over(end, width).set(row, fill);
+    T* const out = streams ? reinterpret_cast<T*>(scratch) : row;
+    each([&](auto at) KEEL_DETAIL_INLINED { at.store(out, f(at)); });
+    over(0, begin).set(out, fill);
+    over(end, width).set(out, fill);
+    if (streams) stream_copy(row, out, static_cast<std::size_t>(width) * sizeof(T));
   }
 
-  [[nodiscard]] KEEL_INLINE StoredSums sums(float* row) const {
-    if (row != nullptr) set(row, 0.0F);
+  [[nodiscard]] KEEL_INLINE StoredSums sums(float* row, int /*spare*/) const {
+    set(row, 0.0F);
     return {row};
   }
   static void flush(StoredSums /*sums*/) {}
@@ -145,6 +189,12 @@ struct CpuTeam {
   }
 
  private:
+  template <int Sums, int Count>
+  KEEL_INLINE static void add_to(Terms<Lanes<A>, Count>& sums, Terms<Lanes<A>, Count> more) {
+    KEEL_DETAIL_UNROLL
+    for (int k = 0; k < Sums; ++k) sums.term[k] += more.term[k];
+  }
+
   template <math::Value V>
   KEEL_INLINE static Lanes<A> spread(V x) {
     if constexpr (std::same_as<V, Lanes<A>>) {

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory_resource>
+#include <type_traits>
 
 #include <keel/core/memory.hpp>
 #include <keel/cuda/elementwise.cuh>
@@ -21,6 +22,8 @@ struct Cuda {
 };
 
 namespace detail {
+
+inline constexpr int decide_threads = 256;
 
 template <DecisionTask Task>
 __global__ void __launch_bounds__(decide_threads) decide_kernel(Task task, std::int64_t count) {
@@ -41,8 +44,18 @@ class Device<Cuda> {
   explicit Device(Cuda cuda) : cuda_(cuda) {
     check_at_least("Cuda.max_blocks", cuda.max_blocks, 0);
     check_cuda(cudaGetDevice(&ordinal_), "finding the current device");
-    check_cuda(cudaDeviceGetAttribute(&sm_count_, cudaDevAttrMultiProcessorCount, ordinal_),
-               "querying device ", ordinal_);
+    target_ = {cuda.stream,
+               10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+                   attribute(cudaDevAttrComputeCapabilityMinor),
+               attribute(cudaDevAttrMultiProcessorCount), cuda.max_blocks};
+  }
+
+  [[nodiscard]] LaunchTarget const& target() const { return target_; }
+
+  [[nodiscard]] int attribute(cudaDeviceAttr which) const {
+    int value = 0;
+    check_cuda(cudaDeviceGetAttribute(&value, which, ordinal_), "querying device ", ordinal_);
+    return value;
   }
 
   [[nodiscard]] void* allocate(std::size_t bytes, Lifetime lifetime) const {
@@ -127,39 +140,34 @@ class Device<Cuda> {
 
   template <std::copyable T>
   void store(T* to, T const& value) const {
-    launch("store", store_kernel<T>, 1, 1, cuda_.stream, to, value);
+    launch("store", store_kernel<T>, {1, 1}, cuda_.stream, to, value);
   }
 
   template <Element T>
   void stats(Table<Segment> const& table, ChunkStats* chunks, GradRecord* record) const {
-    launch("statistics", stats_kernel<ReadChunk<T>>, grid(stats_shape, table.chunks),
-           stats_shape.threads, cuda_.stream, table, {}, chunks, record);
+    launch_stats<T, TunedStatistics>(target_, TunedStatistics::on(target_.architecture), table,
+                                     chunks, record);
   }
 
   template <RowOp Op>
   void write_and_measure(Table<Segment> const& table, Op const& op, GradRecord* record,
                          Tally* tally) const {
-    launch("accumulation", stats_kernel<WriteChunk<Op>>, grid(stats_shape, table.chunks),
-           stats_shape.threads, cuda_.stream, table, {op, tally}, nullptr, record);
+    launch_measured(target_, table, op, record, tally);
   }
 
   template <RowOp Op>
   void elementwise(Table<typename Op::row_type> const& table, Op const& op, Tally* tally) const {
-    launch("elementwise", elementwise_kernel<Op>, grid(elementwise_shape, table.chunks),
-           elementwise_shape.threads, cuda_.stream, table, op, tally);
+    constexpr bool updates = requires { typename Op::rule_type; };
+    using Tuned = std::conditional_t<updates, TunedUpdate, TunedTransfer>;
+    launch_elementwise<Tuned>(target_, Tuned::on(target_.architecture), table, op, tally);
   }
 
   template <DecisionTask Task>
   void decide(Task const& task, std::int64_t count) const {
-    launch("decide", decide_kernel<Task>, 1, decide_threads, cuda_.stream, task, count);
+    launch("decide", decide_kernel<Task>, {1, decide_threads}, cuda_.stream, task, count);
   }
 
  private:
-  [[nodiscard]] std::int64_t grid(LaunchShape shape, std::int64_t chunks) const {
-    int const limit = cuda_.max_blocks > 0 ? cuda_.max_blocks : sm_count_ * shape.blocks_per_sm;
-    return least<std::int64_t>(ceil_div(chunks, shape.warps()), limit);
-  }
-
   [[nodiscard]] bool is_on_device(void const* data) const {
     cudaPointerAttributes attributes{};
     check_cuda(cudaPointerGetAttributes(&attributes, data), "inspecting the pointer ", data);
@@ -178,7 +186,7 @@ class Device<Cuda> {
 
   Cuda cuda_;
   int ordinal_ = 0;
-  int sm_count_ = 0;
+  LaunchTarget target_ = {};
 };
 
 }  // namespace detail

@@ -1,66 +1,107 @@
 #pragma once
 
-#include <cub/block/block_reduce.cuh>
-
 #include <cstdint>
 
+#include <keel/cuda/partition.cuh>
 #include <keel/cuda/policy_check.cuh>
-#include <keel/cuda/tile.cuh>
+#include <keel/cuda/ragged_tile.cuh>
 
 namespace keel::detail {
 
-/// Runs a body over elements [begin, end) of its row, with one warp.
+static_assert(tile_size == TileArithmetic::elements);
+
+/// Adds the tallies of a warp's lanes to `total`, if there is one. All of them call.
+__device__ KEEL_INLINE void merge_tallies(Tally tally, Tally* total) {
+  if (total == nullptr || __all_sync(whole_warp, tally.empty()) != 0) return;
+#pragma unroll 1
+  for (int step = 1; step < warp_threads; step *= 2) {
+    auto const other = [&](std::uint64_t x) -> std::uint64_t {
+      return __shfl_xor_sync(whole_warp, x, step);
+    };
+    tally.merge({other(tally.saturated),
+                 other(tally.rejected),
+                 {other(tally.first_rejected.word)},
+                 other(tally.checksum),
+                 {other(tally.peak.word)}});
+  }
+  if (lane_id() == 0) total->merge<AtomicCombine>(tally);
+}
+
+/// Runs a body with one warp, over every `stride`-th element of [begin, begin + count) and the
+/// tile that starts there.
+template <CacheHint Loads, CacheHint Stores>
 struct WarpLoop {
   using is_body_loop = void;
 
   std::int64_t begin;
-  std::int64_t end;
-  Tally& tally;
+  int count;
+  int stride;
+  Tally* total;
 
   template <Body B>
   __device__ KEEL_INLINE void operator()(B const& body) const {
-    for (std::int64_t tile = begin; tile < end; tile += WarpTile::elements) {
-      if (tile + WarpTile::elements <= end) {
-        Access<WarpTile> const io{tile};
-        if (auto const pending = body.compute(io); body.accepts(pending)) {
-          commit(body, io, pending, tally);
-          continue;
-        }
-      }
-      std::int64_t const last = least<std::int64_t>(tile + WarpTile::elements, end);
+    Tally noted{};
+    int left = count;
+    if constexpr (requires { body.arrays(); }) {
+      using Tile = AlignedTile<decltype(body.arrays())::any_fp32 ? 4 : 8, Loads, Stores>;
+      if (Tile::serves(body.arrays().address_bits, begin)) {
+        Access<Tile> io{0, Tile::at(begin)};
 #pragma unroll 1
-      for (std::int64_t i = tile + lane_id(); i < last; i += warp_threads) {
-        body.one(Access<Scalar>{i}, tally);
+        for (; left >= tile_size && run(body, io, noted); left -= stride) io.set.advance(stride);
       }
     }
+#pragma unroll 1
+    for (; left > 0; left -= stride) {
+      std::int64_t const tile = begin + (count - left);
+      // Runs of one element meet no bank conflict in shared memory.
+      int const filled = least(left, +tile_size);
+      if (run(body, Access<RaggedTile<1, Loads, Stores>>{tile, {{}, filled}}, noted)) continue;
+      Tally tally{};  // Its own, or it would hold ten registers through the loops.
+#pragma unroll 1
+      for (int i = lane_id(); i < filled; i += warp_threads)
+        body.one(Access<Scalar>{tile + i}, tally);
+      __syncwarp();
+      merge_tallies(tally, total);
+    }
+    if constexpr (NotingBody<B>) merge_tallies(noted, total);
+  }
+
+ private:
+  /// Whether the body accepted the tile.
+  template <Body B, ElementAccess Io>
+  __device__ KEEL_INLINE static bool run(B const& body, Io io, Tally& tally) {
+    auto const pending = body.compute(io);
+    if (!body.accepts(pending)) return false;
+    commit(body, io, pending, tally);
+    return true;
   }
 };
 
-/// Adds the tallies of a block's threads to `total`, if there is one. All of them call.
-template <int Threads>
-__device__ KEEL_INLINE void merge_tallies(Tally tally, Tally* total) {
-  if (total == nullptr || __syncthreads_and(tally.empty()) != 0) return;
-  using BlockReduce = cub::BlockReduce<Tally, Threads>;
-  __shared__ typename BlockReduce::TempStorage storage;
-  tally = BlockReduce(storage).Reduce(tally, [](Tally a, Tally const& b) {
-    a.merge(b);
-    return a;
-  });
-  if (threadIdx.x == 0) total->merge<AtomicCombine>(tally);
+template <RowOp Op, TuningOf<ElementwiseTuning> Tuned>
+__global__ void __launch_bounds__(half_of_sm(Tuned::on(compiled_architecture).warps_per_sm), 2)
+    elementwise_kernel(Table<typename Op::row_type> table, Op op, Partition parts, Tally* total) {
+  require_device_policies(op);
+  constexpr ElementwiseTuning tuning = Tuned::on(compiled_architecture);
+  for (std::int64_t index = warp_in_grid(); index < parts.size; index += warps_in_grid()) {
+    Partition::Part const part = parts[index];
+    if constexpr (requires { Op::stored_rows; }) __builtin_assume(table.rows != nullptr);
+    auto const row = table.row_of_chunk(part.chunk);
+    std::int64_t const start = (part.chunk - row.first_chunk) * chunk_size;
+    int const count = static_cast<int>(least(row.count - start, +chunk_size)) - part.first;
+    if (count <= 0) continue;
+    op(row, WarpLoop<tuning.loads, tuning.stores>{start + part.first, count, part.stride, total});
+  }
 }
 
-/// A warp takes a chunk at a time, so thousands of small tensors cost no more than one large one.
-template <RowOp Op>
-__global__ void __launch_bounds__(elementwise_shape.threads, elementwise_shape.resident)
-    elementwise_kernel(Table<typename Op::row_type> table, Op op, Tally* total) {
-  require_device_policies(op);
-  Tally tally{};
-  for (std::int64_t chunk = warp_in_grid(); chunk < table.chunks; chunk += warps_in_grid()) {
-    auto const row = table.row_of_chunk(chunk);
-    std::int64_t const begin = (chunk - row.first_chunk) * chunk_size;
-    op(row, WarpLoop{begin, least(begin + chunk_size, row.count), tally});
-  }
-  merge_tallies<elementwise_shape.threads>(tally, total);
+/// Only the fields of `tuning` that are not compiled may differ from `Tuned`'s.
+template <TuningOf<ElementwiseTuning> Tuned, RowOp Op>
+void launch_elementwise(LaunchTarget const& target, ElementwiseTuning const& tuning,
+                        Table<typename Op::row_type> const& table, Op const& op, Tally* tally) {
+  auto const parts = Partition::of(table.chunks, table.elements, target.sm_count, tuning);
+  int const warps = tuning.threads / warp_threads;
+  launch("elementwise", elementwise_kernel<Op, Tuned>,
+         {target.capped(ceil_div(parts.size, warps)), tuning.threads, warps * staging_bytes},
+         target.stream, table, op, parts, tally);
 }
 
 }  // namespace keel::detail

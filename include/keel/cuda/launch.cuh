@@ -2,6 +2,7 @@
 
 #include <cuda_runtime.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
@@ -14,40 +15,61 @@ inline constexpr int warp_threads = 32;
 inline constexpr unsigned whole_warp = 0xffffffffU;
 
 struct LaunchShape {
+  std::int64_t blocks;
   int threads;
-  int blocks_per_sm;  ///< The grid stops growing here, and blocks loop over the work that is left.
-  int resident = 1;   ///< Blocks that must fit an SM. Left to itself, ptxas spills to fit more.
-
-  [[nodiscard]] KEEL_HD constexpr int warps() const { return threads / warp_threads; }
+  int shared_bytes = 0;  ///< Beyond what the kernel declares.
 };
 
-// Chosen by counting bytes in flight, not by timing.
-inline constexpr LaunchShape stats_shape{.threads = 128, .blocks_per_sm = 64};
-inline constexpr LaunchShape elementwise_shape{.threads = 128, .blocks_per_sm = 256, .resident = 5};
-inline constexpr int decide_threads = 256;
+/// What a launch needs to know of where it goes.
+struct LaunchTarget {
+  cudaStream_t stream;
+  int architecture;  ///< As in `sm_90`.
+  int sm_count;
+  int max_blocks;  ///< 0 for no cap.
+
+  /// Kernels loop over the work that a smaller grid leaves.
+  [[nodiscard]] std::int64_t capped(std::int64_t blocks) const {
+    return least<std::int64_t>(blocks, max_blocks > 0 ? max_blocks : 1 << 30);
+  }
+};
 
 /// Launches a kernel and reports the launch's own error, not one that the user's code left behind.
 template <class... Args>
   requires(std::is_trivially_copyable_v<Args> && ...)
-void launch(char const* name, void (*kernel)(Args...), std::int64_t blocks, int threads,
-            cudaStream_t stream, std::type_identity_t<Args>... args) {
-  if (blocks == 0) return;
+void launch(char const* name, void (*kernel)(Args...), LaunchShape shape, cudaStream_t stream,
+            std::type_identity_t<Args>... args) {
+  if (shape.blocks == 0) return;
   void* pointers[] = {&args...};
   // CUDA 12 has no overload that takes the kernel as it is.
-  check_cuda(
-      cudaLaunchKernel(reinterpret_cast<void const*>(kernel), dim3(static_cast<unsigned>(blocks)),
-                       dim3(static_cast<unsigned>(threads)), pointers, 0, stream),
-      "launching the ", name, " kernel");
+  check_cuda(cudaLaunchKernel(reinterpret_cast<void const*>(kernel),
+                              dim3(static_cast<unsigned>(shape.blocks)),
+                              dim3(static_cast<unsigned>(shape.threads)), pointers,
+                              static_cast<std::size_t>(shape.shared_bytes), stream),
+             "launching the ", name, " kernel");
+}
+
+/// The block's `LaunchShape::shared_bytes`.
+__device__ KEEL_INLINE uint4* launch_shared_memory() {
+  extern __shared__ uint4 keel_shared_memory[];
+  return keel_shared_memory;
 }
 
 __device__ KEEL_INLINE int lane_id() { return static_cast<int>(threadIdx.x % warp_threads); }
 
+/// The shuffle shows ptxas that a warp's lanes agree, so what follows from this can use its uniform
+/// registers and branches. All lanes call together.
+__device__ KEEL_INLINE int warp_id() {
+  return __shfl_sync(whole_warp, static_cast<int>(threadIdx.x / warp_threads), 0);
+}
+
+__device__ KEEL_INLINE int warps_in_block() { return static_cast<int>(blockDim.x / warp_threads); }
+
 __device__ KEEL_INLINE std::int64_t warp_in_grid() {
-  return (std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / warp_threads;
+  return std::int64_t{blockIdx.x} * warps_in_block() + warp_id();
 }
 
 __device__ KEEL_INLINE std::int64_t warps_in_grid() {
-  return std::int64_t{gridDim.x} * (blockDim.x / warp_threads);
+  return std::int64_t{gridDim.x} * warps_in_block();
 }
 
 /// `PlainCombine` for words that other threads write too. Integer atomics commute exactly.

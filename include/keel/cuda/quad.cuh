@@ -3,13 +3,17 @@
 #include <concepts>
 #include <cstdint>
 
-#include <keel/cuda/tile.cuh>
+#include <keel/cuda/pack.cuh>
 #include <keel/math/rows.hpp>
 
 // A thread's four neighbouring columns. Four, so that a warp's accesses are contiguous in any type.
 namespace keel::detail {
 
 using QuadValue = Lanes<Portable<4>>;
+
+KEEL_HD KEEL_INLINE QuadValue quad_value(float4 quad) {
+  return QuadValue(Floats<4>{{quad.x, quad.y, quad.z, quad.w}});
+}
 
 /// Four items as they lie in memory. A held row of 16-bit items so takes half the registers, and
 /// nothing waits for a load until its value is used.
@@ -156,10 +160,22 @@ struct HeldValues {
   KEEL_HD KEEL_INLINE QuadValue operator()(QuadPlace at) const { return values[at.slot]; }
 };
 
-struct HeldSums : HeldValues {
-  float* row;
+/// A row in shared memory. Each thread touches only its own quads, so it needs no barrier.
+struct SpareRow {
+  float4* quads;
 
-  KEEL_HD KEEL_INLINE void add(QuadPlace at, QuadValue x) { values[at.slot] += x; }
+  KEEL_HD KEEL_INLINE QuadValue operator()(QuadPlace at) const {
+    return quad_value(quads[at.index / 4U]);
+  }
+  KEEL_HD KEEL_INLINE void set(QuadPlace at, QuadValue x) const {
+    quads[at.index / 4U] = bit_cast<float4>(x.floats);
+  }
+};
+
+struct SpareSums : SpareRow {
+  float* row;  ///< Where they go in the end.
+
+  KEEL_HD KEEL_INLINE void add(QuadPlace at, QuadValue x) const { set(at, (*this)(at) + x); }
 };
 
 }  // namespace keel::detail

@@ -10,6 +10,23 @@ namespace keel::detail {
 /// A block that has one quad of the sum's lanes in each thread.
 inline constexpr int row_block_threads = sum_lanes / 4;
 
+KEEL_HD constexpr int quads_in(int columns) { return (columns + 3) / 4; }
+
+/// Where a block's reductions meet. With two arrays, neither is written while the last
+/// reduction may still read it.
+template <bool Holds>
+struct BlockExchange {
+  static constexpr int most_terms = Holds ? 2 : 4;
+
+  float4 lanes[most_terms][row_block_threads];
+  float4 halved[most_terms][warp_threads];
+
+  __device__ KEEL_INLINE static BlockExchange& get() {
+    __shared__ BlockExchange exchange;
+    return exchange;
+  }
+};
+
 /// The `RowTeam` of a warp or a block. With `Holds` its rows fit in registers, and are read once.
 template <int Threads, bool Holds>
   requires(Threads == row_block_threads || (Threads == warp_threads && Holds))
@@ -18,11 +35,15 @@ struct CudaTeam {
   static constexpr int step = 4 * Threads;
   static constexpr int capacity = held_quads * step;
 
+  static constexpr bool holds = Holds;
+  static constexpr bool streams = false;
+
+  float4* spare_rows;  ///< The team's own, each as long as its columns.
   int begin = 0;
   int end = 0;
 
   [[nodiscard]] __device__ KEEL_INLINE CudaTeam over(int first, int last) const {
-    return {first, last};
+    return {spare_rows, first, last};
   }
 
   template <ColumnFunction F>
@@ -46,6 +67,18 @@ struct CudaTeam {
       HeldRow<T> held{};
       if (row != nullptr) each([&](QuadPlace at) { held.quads[at.slot] = load_quad(row, at); });
       return held;
+    } else {
+      return Fetched<T>{row};
+    }
+  }
+
+  template <Element T>
+  [[nodiscard]] __device__ KEEL_INLINE auto reread(T const* row, int spare) const {
+    if constexpr (Holds) {
+      auto const held = read(row);
+      SpareRow const kept = spare_row(spare);
+      if (row != nullptr) each([&](QuadPlace at) { kept.set(at, held(at)); });
+      return kept;
     } else {
       return Fetched<T>{row};
     }
@@ -79,39 +112,36 @@ struct CudaTeam {
       }
       return lot;
     };
-    // A warp's eight quads, like a block's eight warps, are the top three bits of the lane number.
-    auto const halve_eight = [&](auto const& part) {
-      Lot const even = merge(merge(part(0), part(4)), merge(part(2), part(6)));
-      return merge(even, merge(merge(part(1), part(5)), merge(part(3), part(7))));
-    };
     Lot lot;
 #pragma unroll
     for (int k = 0; k < R::count; ++k) lot.term[k] = R::identity(k);
 
     if constexpr (Threads == warp_threads) {
-      lot = halve_eight([&](int slot) KEEL_DETAIL_INLINED {
+      lot = halve_eight(merge, [&](int slot) KEEL_DETAIL_INLINED {
         QuadPlace const at = place(slot);
         return at.any() ? inside(at) : lot;
       });
       __syncwarp();  // What a thread read before this, another may overwrite after it.
     } else {
+      static_assert(R::count <= BlockExchange<Holds>::most_terms);
       each([&](QuadPlace at) { lot = merge(lot, inside(at)); });
-      __shared__ float4 exchange[R::count][Threads];
-      __syncthreads();
+      auto& shared = BlockExchange<Holds>::get();
 #pragma unroll
-      for (int k = 0; k < R::count; ++k) {
-        exchange[k][threadIdx.x] = bit_cast<float4>(lot.term[k].floats);
+      for (int k = 0; k < R::count; ++k)
+        shared.lanes[k][rank()] = bit_cast<float4>(lot.term[k].floats);
+      __syncthreads();
+      constexpr int kept = 4 * warp_threads;
+      for (int place = rank(); place < R::count * kept; place += Threads) {
+        int const k = place / kept;
+        auto const* const lanes = reinterpret_cast<float const*>(shared.lanes[k]) + place % kept;
+        reinterpret_cast<float*>(shared.halved)[place] =
+            halve_eight([k](auto a, auto b) { return R::combine(k, a, b); },
+                        [&](int warp) { return Lanes<Scalar>(lanes[warp * kept]); })
+                .floats.lane[0];
       }
       __syncthreads();
-      lot = halve_eight([&](int warp) KEEL_DETAIL_INLINED {
-        Lot part;
 #pragma unroll
-        for (int k = 0; k < R::count; ++k) {
-          float4 const quad = exchange[k][warp * warp_threads + lane_id()];
-          part.term[k] = QuadValue(Floats<4>{{quad.x, quad.y, quad.z, quad.w}});
-        }
-        return part;
-      });
+      for (int k = 0; k < R::count; ++k) lot.term[k] = quad_value(shared.halved[k][lane_id()]);
     }
     Floats<R::count> result;
 #pragma unroll
@@ -127,15 +157,17 @@ struct CudaTeam {
     });
   }
 
-  [[nodiscard]] __device__ KEEL_INLINE auto sums(float* row) const {
+  [[nodiscard]] __device__ KEEL_INLINE auto sums(float* row, int spare) const {
     if constexpr (Holds) {
-      return HeldSums{{}, row};
+      SpareSums const held{spare_row(spare), row};
+      each([&](QuadPlace at) { held.set(at, 0.0F); });
+      return held;
     } else {
-      if (row != nullptr) each([&](QuadPlace at) { at.store(row, 0.0F); });
+      each([&](QuadPlace at) { at.store(row, 0.0F); });
       return StoredSums{row};
     }
   }
-  __device__ KEEL_INLINE void flush(HeldSums const& held) const {
+  __device__ KEEL_INLINE void flush(SpareSums const& held) const {
     each([&](QuadPlace at) { at.store(held.row, held(at)); });
   }
   __device__ static void flush(StoredSums /*sums*/) {}
@@ -191,7 +223,22 @@ struct CudaTeam {
   __device__ KEEL_INLINE static int rank() { return static_cast<int>(threadIdx.x % Threads); }
 
   [[nodiscard]] __device__ KEEL_INLINE QuadPlace place(int slot) const {
-    return {{slot * step + 4 * rank(), begin, end}, slot};
+    // Opaque, or every slot's bounds and addresses would be held in registers from row to row.
+    int first = 4 * rank();
+    asm volatile("" : "+r"(first));
+    __builtin_assume(first >= 0 && first < step && first % 4 == 0);
+    return {{slot * step + first, begin, end}, slot};
+  }
+
+  [[nodiscard]] __device__ KEEL_INLINE SpareRow spare_row(int which) const {
+    return {spare_rows + which * quads_in(end)};
+  }
+
+  /// A warp's eight quads, like a block's eight warps, are the top three bits of the lane number.
+  template <std::copy_constructible Merge, std::invocable<int> Part>
+  __device__ KEEL_INLINE static auto halve_eight(Merge const& merge, Part const& part) {
+    auto const even = merge(merge(part(0), part(4)), merge(part(2), part(6)));
+    return merge(even, merge(merge(part(1), part(5)), merge(part(3), part(7))));
   }
 
   /// Adds one number from each warp.

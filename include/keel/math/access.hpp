@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <type_traits>
 
 #include <keel/core/record.hpp>
 #include <keel/math/lanes.hpp>
@@ -10,10 +11,10 @@ namespace keel::detail {
 
 /// `Arithmetic` that can also widen elements from memory and narrow them back.
 template <class A>
-concept InstructionSet = Arithmetic<A> && requires(half* data, bfloat16* halves) {
-  A::store(data, A::load(data));
-  A::offsets();                          // Of each lane's element from the register's first.
-  A::store_upper(halves, A::offsets());  // The upper 16 bits of each word.
+concept InstructionSet = Arithmetic<A> && requires(A const set, bfloat16* data) {
+  set.store(data, set.load(data));
+  set.offsets();                         // Of each lane's element from the `Access`'s index.
+  set.store_upper(data, set.offsets());  // The upper 16 bits of each word.
 };
 
 /// A load that has been started, and that a call completes. A GPU thread waits for a 16-bit load as
@@ -23,7 +24,7 @@ struct Loading {
   typename A::V floats;
 
   KEEL_DETAIL_ANY_SPACE
-  KEEL_HD KEEL_INLINE static Loading start(T const* from) { return {A::load(from)}; }
+  KEEL_HD KEEL_INLINE static Loading start(A set, T const* from) { return {set.load(from)}; }
   KEEL_HD KEEL_INLINE Lanes<A> operator()() const { return Lanes<A>(floats); }
 };
 
@@ -33,33 +34,49 @@ struct Access {
   using Value = Lanes<A>;
 
   std::int64_t index;
+  [[no_unique_address]] A set = {};  ///< Empty, but for a GPU's tiles.
 
   KEEL_DETAIL_ANY_SPACE
   template <Element T>
   [[nodiscard]] KEEL_HD KEEL_INLINE Value load(T const* array) const {
-    return Value(A::load(array + index));
+    return Value(set.load(array + index));
   }
 
   KEEL_DETAIL_ANY_SPACE
   template <Element T>
   [[nodiscard]] KEEL_HD KEEL_INLINE Loading<A, T> start_load(T const* array) const {
-    return Loading<A, T>::start(array + index);
+    return Loading<A, T>::start(set, array + index);
   }
 
   KEEL_DETAIL_ANY_SPACE
   template <Element T>
   KEEL_HD KEEL_INLINE void store(T* array, Value value) const {
-    A::store(array + index, value.floats);
+    set.store(array + index, value.floats);
   }
 
   /// For a value that is known to be no NaN, which some instruction sets narrow faster.
   KEEL_DETAIL_ANY_SPACE
   template <Element T>
   KEEL_HD KEEL_INLINE void store_finite(T* array, Value value) const {
-    if constexpr (requires { A::store_finite(array, value.floats); }) {
-      A::store_finite(array + index, value.floats);
+    if constexpr (requires { set.store_finite(array, value.floats); }) {
+      set.store_finite(array + index, value.floats);
     } else {
       store(array, value);
+    }
+  }
+
+  KEEL_DETAIL_ANY_SPACE
+  KEEL_HD KEEL_INLINE void store_upper(bfloat16* array, typename A::W words) const {
+    set.store_upper(array + index, words);
+  }
+
+  KEEL_DETAIL_ANY_SPACE
+  template <Element T>
+  KEEL_HD KEEL_INLINE void store_zeros(T* array) const {
+    if constexpr (std::same_as<T, bfloat16>) {
+      store_upper(array, A::splat_word(0));  // With no rounding.
+    } else {
+      store(array, 0.0F);
     }
   }
 };
@@ -67,11 +84,33 @@ struct Access {
 template <class Io>
 concept ElementAccess = std::same_as<Io, Access<typename Io::Value::arithmetic>>;
 
+/// What some arrays have in common, from which a back end chooses how to move them.
+template <class... T>
+  requires((Element<T> || std::is_void_v<T>) && ...)
+struct Arrays {
+  static constexpr bool any_fp32 = (std::same_as<T, float> || ...);
+  static constexpr bool all_bf16 = ((std::same_as<T, bfloat16> || std::is_void_v<T>) && ...);
+
+  std::uintptr_t address_bits;  ///< Of all of them together, so it is aligned if each is.
+
+  KEEL_HD KEEL_INLINE void include(void const* array) {
+    address_bits |= reinterpret_cast<std::uintptr_t>(array);
+  }
+};
+
+template <class... T>
+  requires((Element<T> || std::is_void_v<T>) && ...)
+KEEL_HD KEEL_INLINE Arrays<T...> arrays_at(T const*... arrays) {
+  return {(reinterpret_cast<std::uintptr_t>(arrays) | ...)};
+}
+
 /// The work on one row's elements.
 ///
 /// `compute` reads a register's worth, and `commit` stores what it gave, if `accepts` allows. `one`
 /// handles a single element whatever it holds, and serves for the other registers and for short
-/// rows. Registers may overlap, so an element may be committed, and noted, twice.
+/// rows. Registers may overlap, so an element may be committed, and noted, twice. Lanes past the
+/// end of a row read zeros. A body whose speed matters also has `arrays()`, which gives its
+/// `Arrays`.
 template <class B>
 concept Body = requires(B const body, Access<Scalar> io, Tally& tally) {
   { body.accepts(body.compute(io)) } -> std::same_as<bool>;
@@ -79,19 +118,25 @@ concept Body = requires(B const body, Access<Scalar> io, Tally& tally) {
   body.one(io, tally);
 };
 
+template <class B>
+concept NotingBody = Body<B> && requires(B const body, Access<Scalar> io, Tally& tally) {
+  body.note(io, body.compute(io), tally);
+};
+
 /// Commits a register, and shows it to the body's optional `note`.
 KEEL_DETAIL_ANY_SPACE
 template <Body B, ElementAccess Io, std::copyable Pending>
 KEEL_HD KEEL_INLINE void commit(B const& body, Io io, Pending const& pending, Tally& tally) {
   body.commit(io, pending);
-  if constexpr (requires { body.note(io, pending, tally); }) body.note(io, pending, tally);
+  if constexpr (NotingBody<B>) body.note(io, pending, tally);
 }
 
 /// A back end's loop over part of a row.
 template <class L>
 concept BodyLoop = requires { typename L::is_body_loop; };
 
-/// Chooses the `Body` for a row, in `op(row, loop)`, and hands it to the `BodyLoop`.
+/// Chooses the `Body` for a row, in `op(row, loop)`, and hands it to the `BodyLoop`. One
+/// with a member `stored_rows` promises that its table's row never travels by value.
 template <class Op>
 concept RowOp = Row<typename Op::row_type> && std::is_trivially_copyable_v<Op>;
 

@@ -183,9 +183,14 @@ KEEL_HD KEEL_INLINE V min(V a, std::type_identity_t<V> b) {
 }
 
 /// The larger, lane by lane, or `a` if either is NaN. `b` may be a float.
+KEEL_DETAIL_ANY_SPACE
 template <Value V>
 KEEL_HD KEEL_INLINE V max(V a, std::type_identity_t<V> b) {
-  return if_less(a, b, b, a);
+  if constexpr (requires { V::arithmetic::max(a.floats, b.floats); }) {
+    return V(V::arithmetic::max(a.floats, b.floats));
+  } else {
+    return if_less(a, b, b, a);
+  }
 }
 
 /// -1 or 1. Zero and NaN stay as they are.

@@ -4,21 +4,52 @@
 
 #include <keel/math/rows.hpp>
 
+namespace keel {
+
+/// All that a norm's forward pass found of one row, for its backward pass. A mean in one float
+/// would lose the digits that matter under a large offset.
+struct NormMoments {
+  float origin;  ///< The other moments are of (x - origin) * unit.
+  float unit;    ///< A power of two.
+  float mean;
+  float rstd;
+};
+
+}  // namespace keel
+
 // LayerNorm, which is `Centred`, and RMSNorm, which is not.
 namespace keel::detail {
+
+/// The terms of each factor times `framed`, and if `Centred` then of each factor alone.
+template <bool Centred, math::Value V, std::same_as<V>... Factors>
+KEEL_HD KEEL_INLINE auto products(V framed, Factors... factors) {
+  if constexpr (Centred) {
+    return terms(factors * framed..., factors...);
+  } else {
+    return terms(factors * framed...);
+  }
+}
 
 /// A row's own origin and unit, in which its squares can neither cancel nor overflow.
 template <bool Centred>
 struct Frame {
-  float origin = 0;  ///< The mean, as nearly as one pass and one float can give it.
-  float unit = 1;    ///< A power of two.
+  float origin;  ///< The mean, as nearly as one pass and one float can give it.
+  float unit;
+  float shift;
 
-  /// The first pass. Distances from `pivot`, an element of the row, make a constant row exact.
+  KEEL_HD KEEL_INLINE static Frame of(float origin, float unit) {
+    return {origin, unit, math::mul(origin, -unit)};
+  }
+
+  /// The first pass. Distances from an element of the row make a constant row exact.
   KEEL_DETAIL_ANY_SPACE
-  template <RowTeam Team, ColumnFunction Values>
-  KEEL_HD KEEL_INLINE Frame(Team const& team, Values const& x, float pivot, float cols) {
+  template <RowTeam Team, ColumnFunction Values, Element X>
+  KEEL_HD KEEL_INLINE static Frame find(Team const& team, Values const& x, X const* row,
+                                        float cols) {
+    float origin = 0;
     float spread = 0;
     if constexpr (Centred) {
+      auto const pivot = bit_cast<float>(load_bits(row));
       float const per_column = math::div(1.0F, cols);
       float const half_pivot = math::mul(pivot, -0.5F);
       auto const found = team.template reduce<1, 1>([&](auto at) KEEL_DETAIL_INLINED {
@@ -34,38 +65,46 @@ struct Frame {
       spread = team.template reduce<0, 1>(sizes).lane[0];
     }
     std::uint32_t const exponent = magnitude_bits(spread) >> 23;
-    if (exponent >= 127 + 40) unit = bit_cast<float>((254 - least(exponent, 253U)) << 23);
-    shift_ = math::mul(origin, -unit);
+    return of(origin,
+              exponent >= 127 + 40 ? bit_cast<float>((254 - least(exponent, 253U)) << 23) : 1.0F);
   }
 
   template <math::Value V>
   KEEL_HD KEEL_INLINE V operator()(V x) const {
-    return Centred ? settled(math::fma(x, unit, V(shift_))) : x * unit;
+    return Centred ? settled(math::fma(x, unit, V(shift))) : x * unit;
   }
 
- private:
-  float shift_ = 0;
-};
+  /// The second pass, during which the row at `coming` is prefetched.
+  KEEL_DETAIL_ANY_SPACE
+  template <RowTeam Team, ColumnFunction Values, Element T>
+  [[nodiscard]] KEEL_HD KEEL_INLINE NormMoments measure(Team const& team, Values const& x,
+                                                        float cols, float eps,
+                                                        T const* coming) const {
+    auto const sums = team.template reduce<1 + Centred, 0>([&](auto at) KEEL_DETAIL_INLINED {
+      at.expect(coming);
+      auto d = (*this)(x(at));
+      return products<Centred>(d, d);
+    });
+    return moments(sums.lane[0], sums.lane[Centred], cols, eps);
+  }
 
-/// The mean and the reciprocal deviation of a row in its `Frame`.
-template <bool Centred>
-struct Moments {
-  float mean;
-  float rstd;
-
-  KEEL_HD KEEL_INLINE Moments(float sum, float squares, float cols, float eps, float unit)
-      : mean(math::div(sum, cols)) {
+  /// From the sums of a row's squares and values in this frame.
+  [[nodiscard]] KEEL_HD KEEL_INLINE NormMoments moments(float squares, float sum, float cols,
+                                                        float eps) const {
+    float const mean = math::div(Centred ? sum : 0.0F, cols);
     float const variance = math::fma(-mean, mean, math::div(squares, cols));
     float const floor = math::mul(math::mul(eps, unit), unit);
-    rstd = math::div(1.0F,
-                     math::sqrt(math::add(math::if_less(variance, 0.0F, 0.0F, variance), floor)));
-  }
-
-  template <math::Value V>
-  KEEL_HD KEEL_INLINE V operator()(V framed) const {
-    return (Centred ? framed - mean : framed) * rstd;
+    float const deviation =
+        math::sqrt(math::add(math::if_less(variance, 0.0F, 0.0F, variance), floor));
+    return {origin, unit, mean, math::div(1.0F, deviation)};
   }
 };
+
+/// A value in its row's `Frame`, normalised.
+template <bool Centred, math::Value V>
+KEEL_HD KEEL_INLINE V normalised(V framed, NormMoments const& moments) {
+  return (Centred ? framed - moments.mean : framed) * moments.rstd;
+}
 
 /// Runs of consecutive rows. A team takes a whole run, so it reads the weights once for all.
 struct RowGroups {
@@ -81,13 +120,15 @@ struct RowGroups {
 template <bool Centred, Element Y, Element X, Element W>
 struct Norm {
   static constexpr Teams teams = Teams::by_width;
+  static constexpr int spare_rows = Centred ? 2 : 1;
 
   Y* y;
   X const* x;
   W const* weight;
-  W const* bias;  ///< These three may be null.
+  W const* bias;  ///< These four may be null.
   float* means;
   float* rstds;
+  NormMoments* saved;
   RowGroups groups;
   int cols;
   float eps;
@@ -97,48 +138,37 @@ struct Norm {
   KEEL_HD KEEL_INLINE void operator()(Team const& whole, std::int64_t group) const {
     Team team = whole.over(0, cols);
     auto const width = static_cast<float>(cols);
-    auto weights = team.read(weight);
-    auto biases = team.read(Centred ? bias : nullptr);
+    auto weights = team.reread(weight, 0);
+    auto biases = team.reread(Centred ? bias : nullptr, 1);
     for (std::int64_t row = group * groups.size; row < groups.end(group); ++row) {
-      float const pivot = Centred ? bit_cast<float>(load_bits(x + row * cols)) : 0.0F;
       auto values = team.read(x + row * cols);
-      Frame<Centred> frame(team, values, pivot, width);
-      auto const sums = team.template reduce<Centred ? 2 : 1, 0>([&](auto at) KEEL_DETAIL_INLINED {
-        at.expect(y + row * cols);
-        auto d = frame(values(at));
-        if constexpr (Centred) {
-          return terms(d * d, d);
-        } else {
-          return terms(d * d);
-        }
-      });
-      Moments<Centred> moments(Centred ? sums.lane[Centred ? 1 : 0] : 0.0F, sums.lane[0], width,
-                               eps, frame.unit);
+      auto frame = Frame<Centred>::find(team, values, x + row * cols, width);
+      NormMoments moments = frame.measure(team, values, width, eps, x + (row + 1) * cols);
       team.each([&](auto at) KEEL_DETAIL_INLINED {
-        at.expect(x + (row + 1) * cols);
-        auto normal = moments(frame(values(at)));
+        at.expect(y + (row + 1) * cols);
+        auto normal = normalised<Centred>(frame(values(at)), moments);
         if (Centred && bias != nullptr) {
           at.store(y + row * cols, math::fma(normal, weights(at), biases(at)));
         } else {
           at.store(y + row * cols, normal * weights(at));
         }
       });
-      if (means == nullptr && rstds == nullptr) continue;
+      if (means == nullptr && rstds == nullptr && saved == nullptr) continue;
       team.once([&] {
         if (means != nullptr) {
           means[row] = math::add(frame.origin, math::div(moments.mean, frame.unit));
         }
         if (rstds != nullptr) rstds[row] = math::mul(moments.rstd, frame.unit);
+        if (saved != nullptr) saved[row] = moments;
       });
     }
   }
 };
 
-/// Finds each row's moments again, from values that it has to read anyway: a saved fp32 mean would
-/// have lost the digits that matter under a large offset.
 template <bool Centred, Element DX, Element DY, Element X, Element W>
 struct NormBackward {
   static constexpr Teams teams = Teams::by_width;
+  static constexpr int spare_rows = Centred ? 3 : 2;
 
   DX* dx;
   float* weight_sums;  ///< A row for each group.
@@ -146,6 +176,7 @@ struct NormBackward {
   DY const* dy;
   X const* x;
   W const* weight;
+  NormMoments const* saved;  ///< If null, they are found again.
   RowGroups groups;
   int cols;
   float eps;
@@ -156,35 +187,51 @@ struct NormBackward {
   KEEL_HD KEEL_INLINE void operator()(Team const& whole, std::int64_t group) const {
     Team team = whole.over(0, cols);
     auto const width = static_cast<float>(cols);
-    auto weights = team.read(weight);
-    auto dweight = team.sums(weight_sums + group * cols);
-    auto dbias = team.sums(Centred ? bias_sums + group * cols : nullptr);
+    auto weights = team.reread(weight, 0);
+    auto dweight = team.sums(weight_sums + group * cols, 1);
+    auto dbias = Centred ? team.sums(bias_sums + group * cols, 2) : dweight;
     for (std::int64_t row = group * groups.size; row < groups.end(group); ++row) {
-      float const pivot = Centred ? bit_cast<float>(load_bits(x + row * cols)) : 0.0F;
       auto values = team.read(x + row * cols);
       auto grads = team.read(dy + row * cols);
-      Frame<Centred> frame(team, values, pivot, width);
-      auto const sums = team.template reduce<Centred ? 4 : 2, 0>([&](auto at) KEEL_DETAIL_INLINED {
-        at.expect(dx + row * cols);
-        at.expect(x + (row + 1) * cols);
-        auto d = frame(values(at));
-        auto g = grads(at) * weights(at);
-        if constexpr (Centred) {
-          return terms(d * d, g * d, d, g);
+      auto const scaled = [&](auto at) KEEL_DETAIL_INLINED { return grads(at) * weights(at); };
+      NormMoments moments;
+      Floats<1 + Centred> sums;  // The `products` of g, the scaled gradient.
+      bool summed = false;
+      if (saved != nullptr) {
+        moments = saved[row];
+      } else {
+        auto found = Frame<Centred>::find(team, values, x + row * cols, width);
+        if constexpr (requires { requires !Team::holds; }) {
+          // Each pass reads the device's memory, so one serves both.
+          auto const all =
+              team.template reduce<2 + 2 * Centred, 0>([&](auto at) KEEL_DETAIL_INLINED {
+                auto d = found(values(at));
+                return products<Centred>(d, scaled(at), d);
+              });
+          moments = found.moments(all.lane[1], all.lane[1 + 2 * Centred], width, eps);
+          sums.lane[0] = all.lane[0];
+          sums.lane[Centred] = all.lane[2 * Centred];
+          summed = true;
         } else {
-          return terms(d * d, g * d);
+          moments = found.measure(team, values, width, eps, dx + (row + 2) * cols);
         }
-      });
-      Moments<Centred> moments(Centred ? sums.lane[Centred ? 2 : 0] : 0.0F, sums.lane[0], width,
-                               eps, frame.unit);
+      }
+      auto frame = Frame<Centred>::of(moments.origin, moments.unit);
+      if (!summed) {
+        sums = team.template reduce<1 + Centred, 0>([&](auto at) KEEL_DETAIL_INLINED {
+          at.expect(x + (row + 2) * cols);
+          return products<Centred>(frame(values(at)), scaled(at));
+        });
+      }
       // dx is g less its parts along the constant row and along the normalised one.
-      float const level = Centred ? math::div(sums.lane[Centred ? 3 : 0], width) : 0.0F;
+      float const level = Centred ? math::div(sums.lane[Centred], width) : 0.0F;
       float const slope =
-          math::mul(math::fma(-moments.mean, level, math::div(sums.lane[1], width)), moments.rstd);
+          math::mul(math::fma(-moments.mean, level, math::div(sums.lane[0], width)), moments.rstd);
       float const rstd = math::mul(moments.rstd, frame.unit);
       team.each([&](auto at) KEEL_DETAIL_INLINED {
-        at.expect(dy + (row + 1) * cols);
-        auto normal = moments(frame(values(at)));
+        at.expect(dy + (row + 2) * cols);
+        at.expect(dx + (row + 2) * cols);
+        auto normal = normalised<Centred>(frame(values(at)), moments);
         auto grad = grads(at);
         auto change = math::fma(normal, -slope, grad * weights(at) - level) * rstd;
         if (add_to_dx) change += at.load(dx + row * cols);

@@ -38,6 +38,10 @@ struct PieceSum {
   int count;
   std::int64_t first_batch;
 
+  [[nodiscard]] KEEL_HD KEEL_INLINE auto arrays() const {
+    return arrays_at(to, pieces, count > 1 ? pieces + stride : pieces);
+  }
+
   KEEL_DETAIL_ANY_SPACE
   template <ElementAccess Io, math::Value V = typename Io::Value>
   [[nodiscard]] KEEL_HD KEEL_INLINE Pending<V> compute(Io io) const {

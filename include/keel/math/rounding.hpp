@@ -6,7 +6,20 @@
 #include <keel/math/access.hpp>
 
 // Two ways to keep a float's low bits without an fp32 array: beside it, or in the mean.
-namespace keel::detail {
+namespace keel {
+
+/// Where stochastic rounding gets its random bits.
+enum class RandomBits : std::uint8_t {
+  hash,       ///< A hash of the element's index, with two multiplications.
+  quadratic,  ///< A quadratic in the index, with random coefficients. Faster.
+};
+
+/// The enumerator's name.
+constexpr char const* name_of(RandomBits bits) {
+  return bits == RandomBits::hash ? "hash" : "quadratic";
+}
+
+namespace detail {
 
 /// What a float has beyond its bf16 rounding: a signed count of its own last places. It is stored
 /// like a `bfloat16`, whose loads put 16 bits at the top of a word.
@@ -19,7 +32,11 @@ KEEL_HD KEEL_INLINE Lanes<A> join_remainder(Lanes<A> weight, Lanes<A> remainder)
   auto sum = A::wrap_add(upper, A::shift_signed(A::to_words(remainder.floats), 16));
   // Only a weight that the user has zeroed can borrow from its sign. It stays zero.
   auto change = A::bit_xor(sum, upper);
-  return Lanes<A>(A::to_floats(A::bit_xor(sum, A::bit_and(change, A::shift_signed(change, 31)))));
+  if constexpr (requires { A::if_negative(change, upper, sum); }) {
+    return Lanes<A>(A::if_negative(change, upper, sum));
+  } else {
+    return Lanes<A>(A::to_floats(A::bit_xor(sum, A::bit_and(change, A::shift_signed(change, 31)))));
+  }
 }
 
 /// For a value within bf16's range. Ties go away from zero: to even, they would need a 17th bit.
@@ -28,43 +45,82 @@ template <InstructionSet A>
 KEEL_HD KEEL_INLINE void store_with_remainder(Access<A> io, bfloat16* weights,
                                               Remainder* remainders, Lanes<A> value) {
   auto bits = A::to_words(value.floats);
-  A::store_upper(weights + io.index, A::wrap_add(bits, A::splat_word(0x8000)));
-  A::store_upper(remainders + io.index, A::shift_left(bits, 16));
+  auto rounded = A::wrap_add(bits, A::splat_word(0x8000));
+  if constexpr (requires { A::store_halves(weights, rounded, remainders, bits); }) {
+    A::store_halves(weights + io.index, rounded, remainders + io.index, bits);
+  } else {
+    io.store_upper(weights, rounded);
+    io.store_upper(remainders, A::shift_left(bits, 16));
+  }
 }
+
+/// What a run's random bits follow from.
+struct NoiseSource {
+  std::int64_t seed = 0;
+  RandomBits generator = RandomBits::hash;
+};
 
 /// Names the random bits for one array of a segment in one update. Runs depend on these exact
 /// values. An element's bits follow from its index in its tensor, modulo 2^32.
 struct Noise {
   std::uint32_t start = 0;
   std::uint32_t key = 0;
+  RandomBits generator = RandomBits::hash;
   std::uint8_t shift = 0;  ///< Which 16 of an element's 32 bits.
 
   /// For a segment that starts `offset` elements into its tensor.
-  KEEL_HD KEEL_INLINE static Noise of(std::uint64_t seed, std::int64_t update, std::uint64_t tensor,
+  KEEL_HD KEEL_INLINE static Noise of(NoiseSource source, std::int64_t update, std::uint64_t tensor,
                                       std::int64_t offset) {
+    auto const seed = static_cast<std::uint64_t>(source.seed);
     std::uint64_t const keys = mix(mix(seed, static_cast<std::uint64_t>(update)), tensor);
     return {static_cast<std::uint32_t>(keys + static_cast<std::uint64_t>(offset)),
-            static_cast<std::uint32_t>(keys >> 32)};
+            static_cast<std::uint32_t>(keys >> 32), source.generator};
   }
 
   /// Array 0 is the weights, and the slots follow. A rounding is mostly decided by its highest few
   /// bits, and no two arrays share those.
   [[nodiscard]] KEEL_HD KEEL_INLINE Noise for_array(int array) const {
-    return {start, key, static_cast<std::uint8_t>(array < 3 ? 16 - 8 * array : 36 - 8 * array)};
+    return {start, key, generator,
+            static_cast<std::uint8_t>(array < 3 ? 16 - 8 * array : 36 - 8 * array)};
   }
 
-  /// A uniform number below 2^16 for each element. Compilers hash once for all of its arrays.
+  /// Adds a uniform number below 2^16 to each element. Compilers draw once for all of its arrays,
+  /// if they know the generator.
   KEEL_DETAIL_ANY_SPACE
   template <InstructionSet A>
-  [[nodiscard]] KEEL_HD KEEL_INLINE typename A::W draw(Access<A> io) const {
-    auto x = A::wrap_add(A::splat_word(start + static_cast<std::uint32_t>(io.index)), A::offsets());
-    // The multipliers are Wellons's lowbias32. With only one, some lags correlate by 5%.
+  [[nodiscard]] KEEL_HD KEEL_INLINE typename A::W add_to(typename A::W sum, Access<A> io) const {
+    std::uint32_t const first = start + static_cast<std::uint32_t>(io.index);
+    auto x = generator == RandomBits::hash ? hashed<A>(first, io.set.offsets())
+                                           : quadratic<A>(first, io.set.offsets());
+    if constexpr (requires { A::add_field(sum, x, shift); }) {
+      return A::add_field(sum, x, shift);
+    } else {
+      if (shift > 0) x = A::shift_right(x, shift);
+      return A::wrap_add(sum, shift == 16 ? x : A::bit_and(x, A::splat_word(0xffff)));
+    }
+  }
+
+ private:
+  /// The multipliers are Wellons's lowbias32. With only one, some lags correlate by 5%.
+  KEEL_DETAIL_ANY_SPACE
+  template <InstructionSet A>
+  [[nodiscard]] KEEL_HD KEEL_INLINE auto hashed(std::uint32_t first, typename A::W offsets) const {
+    auto x = A::wrap_add(A::splat_word(first), offsets);
     x = A::wrap_mul(A::bit_xor(x, A::shift_right(x, 16)), A::splat_word(0x7feb352dU));
     x = A::bit_xor(A::bit_xor(x, A::splat_word(key)), A::shift_right(x, 15));
     x = A::wrap_mul(x, A::splat_word(0x846ca68bU));
-    x = A::bit_xor(x, A::shift_right(x, 16));
-    if (shift > 0) x = A::shift_right(x, shift);
-    return shift == 16 ? x : A::bit_and(x, A::splat_word(0xffff));
+    return A::bit_xor(x, A::shift_right(x, 16));
+  }
+
+  /// x is uniform whatever the key, so adding the key makes the result exactly uniform. The
+  /// difference between two elements' results is a multiple of x, and so as scattered as x is.
+  KEEL_DETAIL_ANY_SPACE
+  template <InstructionSet A>
+  [[nodiscard]] KEEL_HD KEEL_INLINE auto quadratic(std::uint32_t first,
+                                                   typename A::W offsets) const {
+    std::uint32_t const slope = key | 1U;
+    auto x = A::wrap_add(A::splat_word(first * slope), A::wrap_mul(offsets, A::splat_word(slope)));
+    return A::wrap_add(A::wrap_mul(x, x), A::splat_word(key));
   }
 };
 
@@ -73,7 +129,8 @@ KEEL_DETAIL_ANY_SPACE
 template <InstructionSet A>
 KEEL_HD KEEL_INLINE void store_stochastically(Access<A> io, bfloat16* array, Lanes<A> value,
                                               Noise noise) {
-  A::store_upper(array + io.index, A::wrap_add(A::to_words(value.floats), noise.draw(io)));
+  io.store_upper(array, noise.add_to(A::to_words(value.floats), io));
 }
 
-}  // namespace keel::detail
+}  // namespace detail
+}  // namespace keel

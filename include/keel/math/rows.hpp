@@ -85,11 +85,13 @@ concept ColumnFunction = std::is_class_v<F> && std::copy_constructible<F>;
 ///
 ///   over(begin, end)              the same team, on those columns
 ///   read(row)                     a `ColumnFunction` of the row, which may be null if never called
+///   reread(row, spare)            the same, for a row that serves many others
 ///   keep(f)                       the same for what `f` computes; one at a time
 ///   reduce<Sums, Maxima>(f)       reduces the `Terms` that `f` gives, for all threads
 ///   each(f)                       calls `f` at every `Place`
 ///   write(row, width, fill, f)    stores `f`, and `fill` in the rest of [0, width)
-///   sums(row), flush(sums)        column sums from zero, which have `add(place, value)`
+///   streams                       whether `write` passes the caches by
+///   sums(row, spare), flush(sums) column sums from zero, which have `add(place, value)`
 ///   given(answer, f)              `f(answer)`, for a question that loops in `f` would keep asking
 ///   once(f)                       one thread calls `f()`, after all earlier stores
 ///   count(f)                      the sum of the integers `f(column)`
@@ -97,6 +99,7 @@ concept ColumnFunction = std::is_class_v<F> && std::copy_constructible<F>;
 ///                                 or -1 if this one does not
 ///
 /// A team with room holds what `read` and `keep` give. Another fetches or computes it at each call.
+/// `spare` numbers the operation's `spare_rows`, which such a team keeps outside its registers.
 template <class T>
 concept RowTeam = requires(T const team) {
   { team.over(0, 0) } -> std::same_as<T>;
@@ -114,9 +117,11 @@ struct RowPlan {
   std::int64_t width;      ///< No item reaches past this column.
   std::int64_t depth = 1;  ///< The rows in an item.
   bool keeps = false;      ///< Whether the operation calls `keep`.
+  /// What it gives to `write`, if that is not where it reads and it does not call `keep`.
+  std::int64_t unread_bytes = 0;
 };
 
-/// Each back end specialises it, with `run(backend, op, plan)` and `on_host`.
+/// Each back end specialises it, with `run(device, op, plan)` and `on_host`.
 template <class B>
 struct RowLoop;
 

@@ -10,6 +10,8 @@ struct Assign {
   T* to;
   Source source;
 
+  [[nodiscard]] KEEL_HD KEEL_INLINE auto arrays() const { return source.arrays_with(to); }
+
   template <ElementAccess Io>
   [[nodiscard]] KEEL_HD KEEL_INLINE typename Io::Value compute(Io io) const {
     return source(io);
@@ -28,6 +30,11 @@ struct Assign {
 };
 
 struct Zeros {
+  template <Element To>
+  KEEL_HD KEEL_INLINE static auto arrays_with(To const* to) {
+    return arrays_at(to);
+  }
+
   template <ElementAccess Io>
   KEEL_HD KEEL_INLINE typename Io::Value operator()(Io /*io*/) const {
     return 0.0F;
@@ -37,6 +44,11 @@ struct Zeros {
 template <Element T>
 struct Loaded {
   T const* from;
+
+  template <Element To>
+  [[nodiscard]] KEEL_HD KEEL_INLINE auto arrays_with(To const* to) const {
+    return arrays_at(to, from);
+  }
 
   template <ElementAccess Io>
   KEEL_HD KEEL_INLINE typename Io::Value operator()(Io io) const {
@@ -50,6 +62,10 @@ struct Added {
   float const* sum;
   T const* from;
   float weight;
+
+  [[nodiscard]] KEEL_HD KEEL_INLINE auto arrays_with(float const* to) const {
+    return arrays_at(to, sum, from);
+  }
 
   template <ElementAccess Io>
   KEEL_HD KEEL_INLINE typename Io::Value operator()(Io io) const {

@@ -40,8 +40,8 @@ concept UpdateRule =
 /// `Master<W>` is the element type of the array kept beside weights of type `W`: `float` for a full
 /// copy, `bfloat16` for the bits of a remainder, or `void` for none. A load only starts, and a call
 /// of its result gives the value. `store_weight` is given the new `value`, and as `in_range` the
-/// same held within the finite range of `W`. Optional members: `seed`; `bf16_only`, to refuse fp16
-/// weights.
+/// same held within the finite range of `W`. Optional members: `seed` and `generator`; `bf16_only`,
+/// to refuse fp16 weights.
 template <class S>
 concept StatePolicy = std::is_trivially_copyable_v<S> && Element<typename S::Slot> &&
                       requires(detail::Access<detail::Scalar> io, bfloat16* weights,
@@ -76,7 +76,7 @@ struct TensorSettings {
 };
 
 /// What `decide` tells the update.
-struct Decision {
+struct alignas(16) Decision {
   Multiplier multiplier;
   bool apply = false;
   bool scan = false;        ///< On a skip, whether to look for weights that are not finite.
@@ -90,13 +90,25 @@ struct CheckWeights : std::true_type {
       "keel: this StatePolicy needs bf16 weights. Use keel::Fp32State with fp16.");
 };
 
+template <class State>
+concept ChoosesGenerator = requires(State const state) { RandomBits{state.generator}; };
+
 template <StatePolicy State>
-std::uint64_t seed_of(State const& state) {
-  if constexpr (requires { state.seed; }) {
-    return static_cast<std::uint64_t>(state.seed);
-  } else {
-    return 0;
-  }
+NoiseSource noise_source(State const& state) {
+  NoiseSource source;
+  if constexpr (requires { state.seed; }) source.seed = static_cast<std::int64_t>(state.seed);
+  if constexpr (ChoosesGenerator<State>) source.generator = state.generator;
+  return source;
+}
+
+/// Sums of squares, lane by lane. An instruction set may overload these to keep fewer.
+template <math::Value V>
+KEEL_HD KEEL_INLINE V add_squares(V x) {
+  return x * x;
+}
+template <math::Value V>
+KEEL_HD KEEL_INLINE V add_squares(V x, V sums) {
+  return math::fma(x, x, sums);
 }
 
 template <UpdateRule Rule, StatePolicy State, Element W, Element G>
@@ -126,6 +138,21 @@ struct UpdateBody {
       }
       return V::arithmetic::any_above((probe + weight).floats, limit);
     }
+
+    /// False only if `exceeds(weight_limit)` is, and quicker for bf16 slots: values whose squares
+    /// have a finite sum are far inside its range.
+    KEEL_DETAIL_ANY_SPACE
+    [[nodiscard]] KEEL_HD KEEL_INLINE bool may_exceed() const {
+      if constexpr (dtype_of<Slot> == DType::bf16 && dtype_of<W> != DType::f16) {
+        auto squares = add_squares(slots[0]);
+        KEEL_DETAIL_UNROLL
+        for (int i = 1; i < Rule::slots; ++i) squares = add_squares(slots[i], squares);
+        squares = add_squares(weight, squares);  // Last, as it is the last to be known.
+        return V::arithmetic::any_above(squares.floats, weight_limit);
+      } else {
+        return exceeds(weight_limit);
+      }
+    }
   };
 
   typename Rule::Coefficients coefficients;
@@ -138,6 +165,13 @@ struct UpdateBody {
   Noise noise;
   bool zero_grads;
 
+  [[nodiscard]] KEEL_HD KEEL_INLINE auto arrays() const {
+    auto all = arrays_at(weights, grads, master, slots[0]);
+    KEEL_DETAIL_UNROLL
+    for (Slot const* const slot : slots) all.include(slot);
+    return all;
+  }
+
   template <ElementAccess Io>
   [[nodiscard]] KEEL_HD KEEL_INLINE Next<typename Io::Value> compute(Io io) const {
     return apply_rule<false>(io);
@@ -145,19 +179,19 @@ struct UpdateBody {
 
   template <math::Value V>
   [[nodiscard]] KEEL_HD KEEL_INLINE bool accepts(Next<V> const& next) const {
-    bool const in_range = !next.exceeds(weight_limit);
+    bool const in_range = !next.may_exceed();
     return in_range && !multiplier.tiny;
   }
 
   template <ElementAccess Io>
   KEEL_HD KEEL_INLINE void commit(Io io, Next<typename Io::Value> const& next) const {
     store(io, next, next.weight);
-    if (zero_grads) io.store(grads, 0.0F);
+    if (zero_grads) io.store_zeros(grads);
   }
 
   KEEL_HD KEEL_INLINE void one(Access<Scalar> io, Tally& tally) const {
     auto const next = apply_rule<true>(io);
-    if (zero_grads) io.store(grads, 0.0F);
+    if (zero_grads) io.store_zeros(grads);
     if (next.exceeds(largest_bits(DType::f32))) {
       tally.reject(origin + io.index);
       return;
@@ -197,12 +231,22 @@ struct UpdateBody {
     return next;
   }
 
+  /// One branch on the generator, so that each side draws once for all of the arrays.
   template <ElementAccess Io, math::Value V>
   KEEL_HD KEEL_INLINE void store(Io io, Next<V> const& next, V in_range) const {
-    State::store_weight(io, weights, master, next.weight, in_range, noise.for_array(0));
+    if constexpr (ChoosesGenerator<State>) {
+      if (noise.generator == RandomBits::quadratic)
+        return store(io, next, in_range, {noise.start, noise.key, RandomBits::quadratic});
+    }
+    store(io, next, in_range, {noise.start, noise.key, RandomBits::hash});
+  }
+
+  template <ElementAccess Io, math::Value V>
+  KEEL_HD KEEL_INLINE void store(Io io, Next<V> const& next, V in_range, Noise bits) const {
+    State::store_weight(io, weights, master, next.weight, in_range, bits.for_array(0));
     KEEL_DETAIL_UNROLL
     for (int i = 0; i < slot_count; ++i) {
-      if (holds(i)) State::store_slot(io, slots[i], next.slots[i], noise.for_array(1 + i));
+      if (holds(i)) State::store_slot(io, slots[i], next.slots[i], bits.for_array(1 + i));
     }
   }
 };
@@ -238,11 +282,12 @@ template <UpdateRule Rule, StatePolicy State, Element T, Element Grad>
 struct DecidedUpdate {
   using row_type = Segment;
   using rule_type = Rule;
+  static constexpr bool stored_rows = true;
 
   Decision const* decision;
   typename Rule::Coefficients const* coefficients;  ///< By tensor.
   TensorSettings const* tensors;
-  std::uint64_t seed;
+  NoiseSource source;
   bool zero_grads;
 
   template <BodyLoop Loop>
@@ -262,7 +307,8 @@ struct DecidedUpdate {
   KEEL_HD KEEL_INLINE void run(Segment const& segment, Loop const& loop) const {
     Decision const orders = *decision;
     TensorSettings const& tensor = tensors[segment.tensor];
-    Noise const noise = Noise::of(seed, orders.update, tensor.key, segment.origin - tensor.origin);
+    Noise const noise =
+        Noise::of(source, orders.update, tensor.key, segment.origin - tensor.origin);
     if (!orders.apply) {
       if (zero_grads) loop(Assign<G, Zeros>{static_cast<G*>(segment.grads), {}});
     } else if (std::same_as<T, float> || segment.weight_type == DType::f32) {

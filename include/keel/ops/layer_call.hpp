@@ -36,7 +36,7 @@ template <LayerBackend B>
 class LayerCall {
  public:
   LayerCall(B backend, std::string_view function)
-      : backend_(backend), function_(function), device_(backend), check_(device_, function, 1) {}
+      : function_(function), device_(backend), check_(device_, function, 1) {}
   LayerCall(LayerCall const&) = delete;
   LayerCall& operator=(LayerCall const&) = delete;
 
@@ -75,11 +75,10 @@ class LayerCall {
   template <TeamOp Op>
   void run(Op const& op, RowPlan plan) const {
     check_.finish();
-    if (plan.items > 0) RowLoop<B>::run(backend_, op, plan);
+    if (plan.items > 0) RowLoop<B>::run(device_, op, plan);
   }
 
  private:
-  B backend_;
   std::string_view function_;
   Device<B> device_;
   CallCheck<B> check_;

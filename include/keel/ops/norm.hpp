@@ -19,10 +19,11 @@ struct NormShape {
   std::int64_t cols = 0;
 };
 
-/// Where a forward pass reports each row's statistics, if they are wanted. Backward needs neither.
+/// Where a forward pass reports each row's statistics, if they are wanted.
 struct NormStatistics {
-  float* mean = nullptr;  ///< 0 for RMSNorm.
-  float* rstd = nullptr;  ///< 1 / sqrt(variance + eps).
+  float* mean = nullptr;           ///< 0 for RMSNorm.
+  float* rstd = nullptr;           ///< 1 / sqrt(variance + eps).
+  NormMoments* moments = nullptr;  ///< For `NormBackwardOptions::moments`.
 };
 
 /// The settings of `layer_norm_backward` and `rms_norm_backward`.
@@ -30,6 +31,9 @@ struct NormBackwardOptions {
   bool add_to_dx = false;            ///< For a residual stream, whose gradient is already there.
   bool add_to_weight_grads = false;  ///< The same for `dweight` and `dbias`.
   std::span<float> workspace = {};   ///< `norm_workspace_size` floats. Without it a call allocates.
+  /// What the forward pass saved of the same `x` and `eps`. It spares passes over each row, and
+  /// changes no bit.
+  NormMoments const* moments = nullptr;
 };
 
 namespace detail {
@@ -49,6 +53,13 @@ std::int64_t count_activations(LayerCall<B> const& call, NormShape shape) {
   return call.count({shape.rows, shape.cols});
 }
 
+template <LayerBackend B>
+void uses_moments(LayerCall<B>& call, NormMoments const* moments, NormShape shape, bool writes) {
+  constexpr std::int64_t floats = sizeof(NormMoments) / sizeof(float);
+  if (moments != nullptr)
+    call.check().uses("moments", moments, shape.rows * floats, sizeof(float), writes);
+}
+
 template <bool Centred, LayerBackend B, Element Y, Element X, Element W>
 void run_norm(B backend, Y* y, X const* x, W const* weight, W const* bias, NormShape shape,
               double eps, NormStatistics statistics) {
@@ -60,11 +71,13 @@ void run_norm(B backend, Y* y, X const* x, W const* weight, W const* bias, NormS
   if (bias != nullptr) call.reads("bias", bias, shape.cols);
   if (statistics.mean != nullptr) call.writes("mean", statistics.mean, shape.rows);
   if (statistics.rstd != nullptr) call.writes("rstd", statistics.rstd, shape.rows);
+  uses_moments(call, statistics.moments, shape, true);
   RowGroups const groups{shape.rows, greatest<std::int64_t>(ceil_div(shape.rows, 4096), 4)};
   call.run(
       Norm<Centred, Native<Y>, Native<X>, Native<W>>{
           native(y), native(x), native(weight), native(bias), statistics.mean, statistics.rstd,
-          groups, static_cast<int>(shape.cols), positive_float(call.function(), "eps", eps)},
+          statistics.moments, groups, static_cast<int>(shape.cols),
+          positive_float(call.function(), "eps", eps)},
       {.items = groups.count(), .width = shape.cols, .depth = groups.size});
 }
 
@@ -98,6 +111,7 @@ void run_norm_backward(B backend, DX* dx, G* dweight, G* dbias, DY const* dy, X 
   call.reads("weight", weight, shape.cols);
   if (dweight != nullptr) call.writes("dweight", dweight, shape.cols);
   if (dbias != nullptr) call.writes("dbias", dbias, shape.cols);
+  uses_moments(call, options.moments, shape, false);
 
   RowGroups const groups = backward_groups(shape);
   std::int64_t const each = groups.count() * shape.cols;
@@ -116,8 +130,8 @@ void run_norm_backward(B backend, DX* dx, G* dweight, G* dbias, DY const* dy, X 
   auto const cols = static_cast<int>(shape.cols);
   call.run(
       NormBackward<Centred, Native<DX>, Native<DY>, Native<X>, Native<W>>{
-          native(dx), sums, sums + each, native(dy), native(x), native(weight), groups, cols,
-          epsilon, options.add_to_dx},
+          native(dx), sums, sums + each, native(dy), native(x), native(weight), options.moments,
+          groups, cols, epsilon, options.add_to_dx},
       {.items = groups.count(), .width = cols, .depth = groups.size});
   sum_groups(call, native(dweight), sums, groups.count(), cols, options.add_to_weight_grads);
   sum_groups(call, native(dbias), sums + each, groups.count(), cols, options.add_to_weight_grads);

@@ -37,11 +37,15 @@ void masked_softmax_backward(B backend, DX* dx, DY const* dy, Y const* y, Attent
   call.writes("dx", dx, count);
   call.reads_or_shares("dy", dy, dx, count);
   call.reads_or_shares("y", y, dx, count);
+  void const* const out = dx;
+  bool const in_place = out == dy || out == y;
   call.run(
       MaskedSoftmaxBackward<Native<DX>, Native<DY>, Native<Y>>{
           native(dx), native(dy), native(y), MaskCheck::fit(call, mask, shape),
           positive_float(call.function(), "scale", scale)},
-      {.items = count > 0 ? count / shape.keys : 0, .width = shape.keys});
+      {.items = count > 0 ? count / shape.keys : 0,
+       .width = shape.keys,
+       .unread_bytes = in_place ? 0 : count * size_of(dtype_of<DX>)});
 }
 
 }  // namespace keel

@@ -35,6 +35,7 @@ struct UpdateOptions {
   bool zero_grads = false;     ///< Clear the gradients in the same pass.
   /// With `step` and an element's place in the call, it decides stochastic rounding.
   std::int64_t seed = 0;
+  RandomBits generator = RandomBits::hash;  ///< As in `StochasticState`.
 };
 
 /// What an update could not store as computed.
@@ -57,11 +58,10 @@ struct DirectUpdate {
 
   template <BodyLoop Loop>
   KEEL_HD KEEL_INLINE void operator()(Segment const& segment, Loop const& loop) const {
-    update_segment<Rule, State, W, G>(
-        segment, coefficients, multiplier,
-        Noise::of(static_cast<std::uint64_t>(options.seed), options.step,
-                  static_cast<std::uint64_t>(segment.tensor), 0),
-        options.zero_grads, loop);
+    update_segment<Rule, State, W, G>(segment, coefficients, multiplier,
+                                      Noise::of({options.seed, options.generator}, options.step,
+                                                static_cast<std::uint64_t>(segment.tensor), 0),
+                                      options.zero_grads, loop);
   }
 };
 

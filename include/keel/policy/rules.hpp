@@ -57,7 +57,7 @@ template <class R>
 concept AdamSettings = requires(R rule) { rule.beta1 + rule.beta2 + rule.eps + rule.weight_decay; };
 
 /// What `Adam` and `AdamW` share: all but where the decay enters.
-struct AdamCoefficients {
+struct alignas(16) AdamCoefficients {
   Average first;
   Average second;
   float step_size;

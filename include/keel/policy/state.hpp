@@ -100,6 +100,8 @@ struct RemainderState : detail::Fp32Slots {
 /// which are too small for bf16 still happen in the mean.
 struct StochasticState {
   std::int64_t seed = 0;  ///< With the update, the tensor and the index, it decides each rounding.
+  /// New runs should choose `quadratic`. The default keeps the bits of runs that name none.
+  RandomBits generator = RandomBits::hash;
 
   template <Element W>
   using Master = void;
@@ -107,7 +109,11 @@ struct StochasticState {
   static constexpr bool bf16_only = true;
 
   [[nodiscard]] static char const* name() { return "StochasticState"; }
-  [[nodiscard]] std::string describe() const { return detail::lines(name(), {{"seed", seed}}); }
+  [[nodiscard]] std::string describe() const {
+    std::string const text = detail::lines(name(), {{"seed", seed}});
+    if (generator == RandomBits::hash) return text;  // As stored runs have it.
+    return text + detail::lines(name(), {{"generator", name_of(generator)}});
+  }
 
   template <detail::ElementAccess Io, Element W>
   KEEL_HD KEEL_INLINE static auto load_weight(Io io, W const* weights, void const* /*master*/) {

@@ -285,9 +285,9 @@ class Step {
   template <Element Grad>
   void update(Table<Segment> const& table) const {
     auto const phase = device_.phase("keel update");
-    DecidedUpdate<Rule, typename P::State, T, Grad> const op{&layout_.control->decision,
-                                                             layout_.coefficients, layout_.settings,
-                                                             seed_of(state_), options_.zero_grads};
+    DecidedUpdate<Rule, typename P::State, T, Grad> const op{
+        &layout_.control->decision, layout_.coefficients, layout_.settings, noise_source(state_),
+        options_.zero_grads};
     device_.elementwise(table, op, &layout_.control->progress.tally);
   }
 
