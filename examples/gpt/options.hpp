@@ -38,6 +38,7 @@ struct TrainOptions {
   std::int64_t steps = 0;
   keel::AdamW rule;
   std::string state;
+  keel::RandomBits random_bits = keel::RandomBits::hash;
   keel::AnyScale scale;
   keel::AnySchedule schedule;
   keel::AnyClip clip;

@@ -114,6 +114,11 @@ void read_policies(examples::Flags& flags, bool precision_given, TrainOptions& o
     apply_config(*config, given, precision_given, options);
   }
   options.state = flags.choice("--state", {"fp32", "remainder", "stochastic"});
+  if (flags.choice("--random-bits", {"hash", "quadratic"}) == "quadratic") {
+    if (options.state != "stochastic")
+      throw std::runtime_error("--random-bits needs --state stochastic, not " + options.state);
+    options.random_bits = keel::RandomBits::quadratic;
+  }
   if (options.state != "fp32" && options.model.precision != "bf16") {
     throw std::runtime_error("--state " + options.state + " needs --precision bf16, not " +
                              options.model.precision);

@@ -95,7 +95,8 @@ void train(M& machine, Comm const& comm, TrainOptions const& options) {
     if (options.state == "remainder")
       return train_with<T>(machine, comm, keel::RemainderState{}, options);
     if (options.state == "stochastic")
-      return train_with<T>(machine, comm, keel::StochasticState{}, options);
+      return train_with<T>(machine, comm, keel::StochasticState{.generator = options.random_bits},
+                           options);
   }
   train_with<T>(machine, comm, keel::Fp32State{}, options);
 }

@@ -24,6 +24,8 @@ constexpr char const* help = R"(Trains a GPT-2: [mpirun -n RANKS] train_gpt --te
   --offload                   keep optimizer state on the host (CUDA)
   --state fp32|remainder|stochastic
                               how optimizer state is stored; the last two need bf16
+  --random-bits hash|quadratic
+                              stochastic rounding's generator; quadratic is faster
   --scale headroom|dynamic    how the loss is scaled, by default in fp16 only
   --initial-scale X           (4096)
   --recover                   retry overflows, skip spikes, and roll back a divergence
