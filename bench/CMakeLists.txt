@@ -1,4 +1,5 @@
-# scripts/bench and scripts/gpu-check build these by name, and scripts/lint parses the CPU's.
+# scripts/bench builds these by name, and scripts/lint parses the CPU's. scripts/gpu-check has nvcc
+# build those that it needs.
 set_property(DIRECTORY PROPERTY EXCLUDE_FROM_ALL ON)
 include_directories(.)
 
@@ -31,8 +32,7 @@ if(TARGET keel::libtorch)
 endif()
 
 if(TARGET keel::cuda)
-  keel_benchmark(cuda_bench cuda/step_bench.cu)
+  keel_program(cuda_bench cuda/quick.cu)
   keel_benchmark(cuda_layer_bench cuda/layer_bench.cu)
-  keel_bridge(cuda_steps peers/cuda_steps.cu keel::cuda CUDA::cudart)
-  add_dependencies(gpu_programs cuda_bench cuda_steps)
+  keel_bridge(cuda_steps cuda/quick.cu keel::cuda CUDA::cudart)
 endif()

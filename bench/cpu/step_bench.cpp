@@ -1,6 +1,7 @@
 #include <string>
 
 #include "cpu/same_bytes.hpp"
+#include "support/compare.hpp"
 #include "support/subject.hpp"
 
 namespace {
@@ -19,11 +20,12 @@ void measure_steps(benchmark::State& state, bench::Pair const& pair,
 
 /// Each pass beside a loop that only moves its bytes.
 template <keel::StatePolicy State>
-void add_passes(std::string const& suffix, int threads, std::int64_t count) {
+void add_passes(std::string const& storage, State policy, std::string const& suffix, int threads,
+                std::int64_t count) {
   auto const size = static_cast<double>(count);
   auto const add = [=](std::string const& name, bool reads, bool updates) {
     bench::add(name + suffix, [=](benchmark::State& state) {
-      Subject<Cpu, State> subject({.threads = threads}, count);
+      Subject<Cpu, State> subject({.threads = threads}, count, 1, policy);
       auto const ours = [&] {
         if (reads && updates) return subject.step();
         reads ? subject.statistics() : subject.update();
@@ -40,7 +42,18 @@ void add_passes(std::string const& suffix, int threads, std::int64_t count) {
     add("reduction", true, false);
     add("adamw", false, true);
   }
-  add(std::string("step/") + State::name(), true, true);
+  add("step/" + storage, true, true);
+}
+
+/// A step with smaller state beside one with fp32 state.
+template <keel::StatePolicy State>
+void add_beside_fp32(std::string const& name, State policy, Cpu cpu, std::int64_t count) {
+  bench::add("beside_fp32/" + name, [=](benchmark::State& state) {
+    Subject<Cpu, State> ours(cpu, count, 1, policy);
+    Subject<Cpu> other(cpu, count);
+    double const bytes = (2 + bench::update_bytes<State>)*static_cast<double>(count);
+    measure_steps(state, {bytes, [&] { ours.step(); }, [&] { other.step(); }}, ours, other);
+  });
 }
 
 struct Model {
@@ -65,11 +78,12 @@ void add_steps(std::string const& name, Model model, Model baseline, int rounds 
 
 /// A pass beside as much work on arrays that stay in cache. At 1, only arithmetic limits it.
 template <keel::StatePolicy State>
-void add_in_cache(std::string const& name, Cpu cpu, std::int64_t count, bool updates = true) {
+void add_in_cache(std::string const& name, State policy, Cpu cpu, std::int64_t count,
+                  bool updates = true) {
   bench::add("beside_cached/" + name, [=](benchmark::State& state) {
     constexpr std::int64_t small = 1 << 15;
-    Subject<Cpu, State> subject(cpu, count);
-    Subject<Cpu, State> cached(cpu, small);
+    Subject<Cpu, State> subject(cpu, count, 1, policy);
+    Subject<Cpu, State> cached(cpu, small, 1, policy);
     auto const pass = [&](auto& on) { updates ? on.step() : on.statistics(); };
     auto const passes = [&] {
       for (std::int64_t done = 0; done < count; done += small) pass(cached);
@@ -109,9 +123,10 @@ int main(int argc, char** argv) {
   for (int const threads : {1, 2}) {
     std::string const suffix = "/threads:" + std::to_string(threads);
     Cpu const cpu{.threads = threads};
-    add_passes<keel::Fp32State>(suffix, threads, count);
-    add_passes<keel::RemainderState>(suffix, threads, count);
-    add_passes<keel::StochasticState>(suffix, threads, count);
+    bench::for_each_storage([&]<keel::StatePolicy State>(std::string const& name, State policy) {
+      add_passes(name, policy, suffix, threads, count);
+      if (!std::same_as<State, keel::Fp32State>) add_beside_fp32(name + suffix, policy, cpu, count);
+    });
     if (is_supported(keel::Isa::avx512)) {
       add_steps("avx2_beside_avx512" + suffix, {{threads, keel::Isa::avx2}, count},
                 {{threads, keel::Isa::avx512}, count});
@@ -122,12 +137,9 @@ int main(int argc, char** argv) {
     }
     add_steps("ten_times_the_size" + suffix, {cpu, 10 * count}, {cpu, count}, 5);
   }
-  add_in_cache<keel::Fp32State>("reduction", {1}, count, false);
-  add_in_cache<keel::Fp32State>("Fp32State", {1}, count);
-  if (is_supported(keel::Isa::avx512))
-    add_in_cache<keel::Fp32State>("avx2", {1, keel::Isa::avx2}, count);
-  add_in_cache<keel::RemainderState>("RemainderState", {1}, count);
-  add_in_cache<keel::StochasticState>("StochasticState", {1}, count);
+  add_in_cache("reduction", keel::Fp32State{}, {1}, count, false);
+  bench::for_each_storage(
+      [&](std::string const& name, auto policy) { add_in_cache(name, policy, {1}, count); });
   add_verdict<keel::NonFinite>("1000_steps_of_1000", 1000, 1000);
   add_verdict<keel::NonFinite>("verdict/default", count);
   add_verdict<keel::AnyOf<keel::SpikeGuard, keel::DivergenceGuard>>("verdict/guards", count);

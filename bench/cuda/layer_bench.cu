@@ -9,7 +9,6 @@
 namespace {
 
 using keel::bfloat16;
-using keel::detail::check_cuda;
 using keel::detail::load_pack;
 
 constexpr int threads = 256;
@@ -24,19 +23,19 @@ __global__ void move_kernel(bfloat16* to, bfloat16 const* a, bfloat16 const* b,
 }
 
 void move_bytes(bfloat16* to, bfloat16 const* a, bfloat16 const* b, std::int64_t count) {
-  keel::detail::launch("baseline", move_kernel, keel::detail::ceil_div(count, 8 * threads), threads,
-                       cudaStreamPerThread, to, a, b, count);
+  keel::detail::launch("baseline", move_kernel,
+                       {keel::detail::ceil_div(count, 8 * threads), threads}, cudaStreamPerThread,
+                       to, a, b, count);
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
   benchmark::Initialize(&argc, argv);
-  cudaDeviceProp device{};
-  check_cuda(cudaGetDeviceProperties(&device, 0), "finding a device");
   std::int64_t const count = bench::parameter_count(std::int64_t{1} << 28);
-  benchmark::AddCustomContext("keel", std::to_string(count) + " bf16 elements, " + device.name);
-  bench::LayerSubject subject(keel::Cuda{cudaStreamPerThread}, count);
+  benchmark::AddCustomContext(
+      "keel", std::to_string(count) + " bf16 elements, " + bench::device_properties().name);
+  bench::LayerSubject subject(bench::cuda, count);
   subject.compare_all("/cuda", bench::device_seconds, move_bytes);
   benchmark::RunSpecifiedBenchmarks();
 }

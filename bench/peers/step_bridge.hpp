@@ -9,7 +9,7 @@
 
 #include "support/arrays.hpp"
 
-// keel's step with its types erased, for the C functions that bridge.py calls.
+// keel's step with its types erased, for the C functions that steps.py calls.
 namespace bench {
 
 struct Stepper {
@@ -22,19 +22,20 @@ struct Stepper {
 template <keel::Backend B, std::copy_constructible Move>
 Stepper* open_stepper(B backend, std::string_view state, bfloat16* weights, bfloat16* grads,
                       std::int64_t count, double scale, Move move) {
-  auto const open = [&]<keel::StatePolicy State>(State /*kind*/) {
+  auto const open = [&]<keel::StatePolicy State>(State policy) {
     keel::Parameters<bfloat16> params;
     params.add("w", weights, grads, count);
     auto const opt =
         std::make_shared<keel::Optimizer<B, bfloat16, keel::DynamicScale, keel::ClipNorm, State>>(
-            backend, params, keel::DynamicScale{.initial = scale, .cap = scale});
+            backend, params, keel::DynamicScale{.initial = scale, .cap = scale}, policy);
     return new Stepper{
         [opt] { opt->step_async(); },
         [move, arrays = arrays_of<State>(*opt, weights, grads, count)] { move(arrays); },
         [opt](bool moments) { return moments ? opt->slot("w", 0) : opt->master("w"); }};
   };
   if (state == "remainder") return open(keel::RemainderState{});
-  return state == "stochastic" ? open(keel::StochasticState{}) : open(keel::Fp32State{});
+  if (state == "stochastic") return open(keel::StochasticState{0, keel::RandomBits::quadratic});
+  return open(keel::Fp32State{});
 }
 
 }  // namespace bench

@@ -2,11 +2,12 @@
 
 import argparse
 import ctypes
+import itertools
 import statistics
 from typing import Any
 
 import torch
-from harness import Library, Work, keep_freed_memory, race, require_close, speedup
+from harness import DEVICES, Library, Work, keep_freed_memory, race, require_close, speedup
 
 SCALE = 1024.0
 LR, BETA1, BETA2, EPS, DECAY = 1e-3, 0.9, 0.999, 1e-8, 0.01
@@ -14,17 +15,15 @@ LR, BETA1, BETA2, EPS, DECAY = 1e-3, 0.9, 0.999, 1e-8, 0.01
 
 class Keel:
     def __init__(self, library: Library, state: str, weights: Any, grads: Any) -> None:
-        self.library, self.weights = library, weights.clone()
+        self.library, self.weights = library, library.share(weights.clone())
         model = (self.weights, grads, grads.numel(), SCALE)
         self.handle = library.call(
             "open", state, torch.get_num_threads(), *model, returns=ctypes.c_void_p
         )
+        self.step = library.bind("step", self.handle)
 
     def __del__(self) -> None:
         self.library.call("close", self.handle)
-
-    def step(self) -> None:
-        self.library.call("step", self.handle)
 
     def same_bytes(self) -> None:
         self.library.call("same_bytes", self.handle)
@@ -145,44 +144,50 @@ def check_same_results(rivals: dict[str, Keel | Peer], start: Any, grads: Any) -
         require_close(f"{name}'s weights", rival.weights.cpu(), other_master.bfloat16(), 1e-4)
 
 
-def compare(library: Library, device: str, count: int, rounds: int) -> None:
+def compare(library: Library, count: int, rounds: int) -> None:
+    device = library.device
+    on_cpu = device == "cpu" and not library.managed
     torch.manual_seed(1)
     weights = (torch.randn(count, device=device) * 0.02).bfloat16()
-    grads = torch.randn(count, device=device).bfloat16()
+    grads = library.share(torch.randn(count, device=device).bfloat16())
     keel = Keel(library, "fp32", weights, grads)
     ours = {"keel": keel}
     ours |= {f"keel {s}": Keel(library, s, weights, grads) for s in ("remainder", "stochastic")}
     peers: dict[str, Peer] = {"PyTorch": PyTorch(weights, grads)}
-    if device == "cpu":
+    if on_cpu:
         peers |= {"DeepSpeed": DeepSpeed(weights, grads), "torch.compile": Compiled(weights, grads)}
     rivals: dict[str, Keel | Peer] = {**ours, **peers}
     check_same_results(rivals, weights, grads)
 
     works: dict[str, Work] = {name: rival.step for name, rival in rivals.items()}
-    if device == "cpu":
+    if on_cpu:
         works["same bytes"] = keel.same_bytes
     times = race(works, rounds, device)
     print(f"{'':16}{'ms':>8}", *(f"{name:>16}" for name in ours))
     for name, seconds in times.items():
         ratios = (f"{speedup(times[own], seconds):15.2f}x" for own in ours)
-        print(f"{name:16}{statistics.median(seconds) * 1e3:8.1f}", *ratios, flush=True)
+        print(f"{name:16}{statistics.median(seconds) * 1e3:8.3f}", *ratios, flush=True)
+    if device == "cuda" and (target := 1.6 if count >= 124e6 else 3 if count == 2e6 else 0):
+        verdict = "meets" if speedup(times["keel"], times["PyTorch"]) >= target else "MISSES"
+        print(f"keel {verdict} its target of {target}x PyTorch", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("library")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--parameters", type=float, default=64 << 20)
+    parser.add_argument("--device", choices=DEVICES, default="cpu")
+    parser.add_argument("--parameters", type=float, nargs="+", default=[64 << 20])
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=21)
     options = parser.parse_args()
     keep_freed_memory()
-    for threads in options.threads:
+    library = Library(options.library, options.device)
+    for threads, count in itertools.product(options.threads, map(int, options.parameters)):
         torch.set_num_threads(threads)
-        print(f"PyTorch {torch.__version__}, {options.device}, {threads} thread(s)", flush=True)
+        setting = f"{options.device}, {threads} thread(s), {count} parameters"
+        print(f"PyTorch {torch.__version__}, {setting}", flush=True)
         with torch.no_grad():
-            library = Library(options.library)
-            compare(library, options.device, int(options.parameters), options.rounds)
+            compare(library, count, options.rounds)
 
 
 if __name__ == "__main__":

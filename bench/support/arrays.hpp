@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <string>
 
 #include <keel/keel.hpp>
 
@@ -17,6 +18,16 @@ template <keel::StatePolicy State>
 inline constexpr double update_bytes = std::same_as<State, keel::Fp32State>        ? 28
                                        : std::same_as<State, keel::RemainderState> ? 26
                                                                                    : 14;
+
+/// Calls `visit(name, state)` with each storage, and with each generator of random bits.
+template <std::invocable<std::string, keel::Fp32State> Visit>
+void for_each_storage(Visit const& visit) {
+  visit("Fp32State", keel::Fp32State{});
+  visit("RemainderState", keel::RemainderState{});
+  for (auto const generator : {keel::RandomBits::hash, keel::RandomBits::quadratic})
+    visit(std::string("StochasticState/") + name_of(generator),
+          keel::StochasticState{0, generator});
+}
 
 /// The arrays of an optimizer over one tensor.
 template <keel::StatePolicy State, class Opt>

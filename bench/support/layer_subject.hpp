@@ -44,18 +44,20 @@ class LayerSubject {
       keel::masked_softmax_backward(backend_, out_, x_, dy_, {1, 1, rows, keys}, mask, 0.125);
     });
     add("layer_norm", width, nullptr, [this](std::int64_t rows) {
-      keel::layer_norm(backend_, out_, x_, weight_, weight_, {rows, width}, 1e-5);
+      keel::layer_norm(backend_, out_, x_, weight_, weight_, {rows, width}, 1e-5,
+                       {.moments = moments_});
     });
     add("layer_norm_backward", width, dy_, [this](std::int64_t rows) {
       keel::layer_norm_backward(backend_, out_, dweight_, dweight_ + width, dy_, x_, weight_,
-                                {rows, width}, 1e-5, {.workspace = workspace_});
+                                {rows, width}, 1e-5,
+                                {.workspace = workspace_, .moments = moments_});
     });
     add("rms_norm", width, nullptr, [this](std::int64_t rows) {
-      keel::rms_norm(backend_, out_, x_, weight_, {rows, width}, 1e-5);
+      keel::rms_norm(backend_, out_, x_, weight_, {rows, width}, 1e-5, {.moments = moments_});
     });
     add("rms_norm_backward", width, dy_, [this](std::int64_t rows) {
       keel::rms_norm_backward(backend_, out_, dweight_, dy_, x_, weight_, {rows, width}, 1e-5,
-                              {.workspace = workspace_});
+                              {.workspace = workspace_, .moments = moments_});
     });
     add("log_softmax", padded, nullptr, [this](std::int64_t rows) {
       keel::log_softmax(backend_, out_, x_, {rows, classes, padded});
@@ -108,6 +110,7 @@ class LayerSubject {
   bfloat16* dweight_ = zeros<bfloat16>(2 * width);
   std::size_t floats_ = keel::norm_workspace_size({count_ / width, width});
   std::span<float> workspace_{zeros<float>(static_cast<std::int64_t>(floats_)), floats_};
+  keel::NormMoments* moments_ = zeros<keel::NormMoments>(count_ / width);
   std::int32_t* targets_ = zeros<std::int32_t>(count_ / padded);
   float* losses_ = zeros<float>(count_ / padded);
   keel::CrossEntropyResult* result_ = zeros<keel::CrossEntropyResult>(1);

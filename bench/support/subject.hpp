@@ -5,10 +5,10 @@
 #include <cstdint>
 #include <random>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "support/arrays.hpp"
-#include "support/compare.hpp"
 
 namespace bench {
 
@@ -17,19 +17,36 @@ template <keel::Backend B, keel::StatePolicy State = keel::Fp32State,
           keel::OverflowDetector Detector = keel::NonFinite>
 class Subject {
  public:
-  Subject(B backend, std::int64_t count, std::int64_t tensors = 1)
+  Subject(B backend, std::int64_t count, std::int64_t tensors = 1, State state = {})
       : backend_(backend),
         count_(count),
         weights_(random_array(1)),
         grads_(random_array(2)),
-        opt_(backend, parameters(tensors), keel::DynamicScale{.cap = 65536}) {}
+        opt_(backend, parameters(tensors), keel::DynamicScale{.cap = 65536}, state) {}
 
   void step() { opt_.step_async(2); }
+
+  /// The bytes of the weights, masters and slots.
+  [[nodiscard]] std::vector<std::byte> bits() const {
+    std::vector<std::byte> all;
+    for_each_array([&](void const* data, std::size_t bytes) {
+      all.resize(all.size() + bytes);
+      keel::detail::Device<B>(backend_).download(&all.back() + 1 - bytes, data, bytes);
+    });
+    return all;
+  }
+
+  void restore(std::vector<std::byte> const& bits) const {
+    std::byte const* from = bits.data();
+    for_each_array([&](void* data, std::size_t bytes) {
+      keel::detail::Device<B>(backend_).upload(data, std::exchange(from, from + bytes), bytes);
+    });
+  }
 
   // The rest need one tensor. Baselines run on these same arrays.
 
   [[nodiscard]] Arrays<State> const& arrays() const { return arrays_; }
-  void statistics() const { benchmark::DoNotOptimize(keel::grad_stats(backend_, grads(), count_)); }
+  void statistics() const { static_cast<void>(keel::grad_stats(backend_, grads(), count_)); }
   void update() const { keel::update_async(backend_, keel::AdamW{}, arrays_); }
 
   /// A skipped step would be fast and mean nothing.
@@ -41,10 +58,18 @@ class Subject {
   [[nodiscard]] bfloat16* weights() const { return static_cast<bfloat16*>(weights_.data()); }
   [[nodiscard]] bfloat16* grads() const { return static_cast<bfloat16*>(grads_.data()); }
 
+  template <std::invocable<void*, std::size_t> Visit>
+  void for_each_array(Visit const& visit) const {
+    visit(weights_.data(), weights_.bytes());
+    opt_.visit_state([&](keel::StateArray const& array) {
+      if (!array.tensor.empty()) visit(array.data, static_cast<std::size_t>(array.bytes));
+    });
+  }
+
   [[nodiscard]] Buffer random_array(unsigned seed) const {
     keel::detail::Device<B> const device(backend_);
     Buffer memory(device, static_cast<std::size_t>(count_) * 2, keel::detail::Lifetime::state);
-    std::vector<bfloat16> piece(1 << 20);
+    std::vector<bfloat16> piece(static_cast<std::size_t>(std::min<std::int64_t>(count_, 1 << 20)));
     std::mt19937 generator(seed);
     std::normal_distribution<float> normal;
     for (bfloat16& value : piece) value = normal(generator);
