@@ -1,8 +1,9 @@
 // The first thing to run on a GPU, in one translation unit that needs only the CUDA toolkit.
 //
-//   quick bits SIZE            holds steps against the CPU's, and the tile arithmetic against
-//   IEEE's quick time ROUNDS SIZE...  times the step's kernels beside a copy and CUB quick profile
-//   SIZE         runs a step under each storage, for a profiler
+// - `quick bits SIZE...` holds steps against the CPU's, and the tile arithmetic against IEEE's.
+// - `quick time ROUNDS SIZE...` times the step's kernels beside a copy and CUB.
+// - `quick profile SIZE` runs a step under each storage, for a profiler.
+// - `quick` alone times a billion parameters, or $KEEL_BENCH_PARAMETERS.
 //
 // As a shared library it gives peers/steps.py the same step.
 
@@ -110,6 +111,13 @@ bool time_step(int rounds, std::int64_t count) {
     report("step, " + name, "copy", beside_copy(bytes + 2, [&] { subject.step(); }));
     applied &= subject.never_skipped();
   });
+  bench::for_each_storage([&]<keel::StatePolicy State>(std::string const& name, State state) {
+    constexpr std::int64_t tensors = 64;  // Of an odd size, so that seven in eight are unaligned.
+    Subject<keel::Cuda, State> subject(cuda, tensors * (count / tensors | 1), tensors, state);
+    report("odd tensors, " + name, "copy",
+           beside_copy(bench::update_bytes<State> + 2, [&] { subject.step(); }));
+    applied &= subject.never_skipped();
+  });
   if (!applied) std::puts("A step was skipped, so its time means nothing.");
   return applied;
 }
@@ -136,9 +144,10 @@ extern "C" bench::Stepper* keel_open(char const* state, std::int64_t /*threads*/
 
 int main(int argc, char** argv) try {
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
+  if (argc == 1) return time_step(21, bench::parameter_count(1'000'000'000)) ? 0 : 1;
   std::string_view const task = argc > 2 ? argv[1] : "";
   if (task != "bits" && task != "time" && task != "profile") {
-    std::fputs("usage: quick bits SIZE | time ROUNDS SIZE... | profile SIZE\n", stderr);
+    std::fputs("usage: quick bits SIZE... | time ROUNDS SIZE... | profile SIZE\n", stderr);
     return 2;
   }
   std::printf("%s\n", bench::device_properties().name);

@@ -74,14 +74,13 @@ class StepKernels {
 
   template <TuningOf<StatsTuning> Tuned = TunedStatistics>
   void statistics(StatsTuning const& tuning = Tuned::on(architecture())) const {
-    keel::detail::launch_stats<bfloat16, Tuned>(device_.target(), tuning, table_.get(),
-                                                chunks_.get(), record_.get());
+    keel::detail::launch_stats<bfloat16, Tuned>(target, tuning, table_.get(), chunks_.get(),
+                                                record_.get());
   }
 
   template <TuningOf<ElementwiseTuning> Tuned = TunedUpdate>
   void update(ElementwiseTuning const& tuning = Tuned::on(architecture())) const {
-    keel::detail::launch_elementwise<Tuned>(device_.target(), tuning, table_.get(), update_,
-                                            tally_.get());
+    keel::detail::launch_elementwise<Tuned>(target, tuning, table_.get(), update_, tally_.get());
   }
 
   /// The bytes of what statistics have found since the last call.
@@ -91,6 +90,8 @@ class StepKernels {
     device_.zero(record_.get(), size);
     return bytes;
   }
+
+  keel::detail::LaunchTarget target = keel::detail::Device<keel::Cuda>(cuda).target();
 
   static int architecture() { return 10 * device_properties().major + device_properties().minor; }
 

@@ -114,9 +114,10 @@ Candidates update_candidates() {
 
 /// No tuning may change a bit.
 void check_bits(Candidates const& all) {
-  constexpr std::int64_t count = 9001;
+  constexpr std::int64_t count = 45001;
   Subject subject(cuda, count);
-  Kernels const kernels(subject.arrays());
+  Kernels kernels(subject.arrays());
+  kernels.target.sm_count = 1;  // So that this small a model makes several waves.
   auto const start = subject.bits();
   auto const result_of = [&](Candidate const& candidate) {
     subject.restore(start);
@@ -124,6 +125,8 @@ void check_bits(Candidates const& all) {
     return std::pair(subject.bits(), kernels.take_record());
   };
   auto const expected = result_of(all.front());
+  if (expected == std::pair(start, kernels.take_record()))
+    throw std::runtime_error("a kernel did nothing");
   for (Candidate const& candidate : all) {
     if (result_of(candidate) != expected)
       throw std::runtime_error(candidate.tuning + " gives other bits than " + all.front().tuning);

@@ -34,8 +34,8 @@ Stepper* open_stepper(B backend, std::string_view state, bfloat16* weights, bflo
         [opt](bool moments) { return moments ? opt->slot("w", 0) : opt->master("w"); }};
   };
   if (state == "remainder") return open(keel::RemainderState{});
-  if (state == "stochastic") return open(keel::StochasticState{0, keel::RandomBits::quadratic});
-  return open(keel::Fp32State{});
+  if (state == "quadratic") return open(keel::StochasticState{0, keel::RandomBits::quadratic});
+  return state == "stochastic" ? open(keel::StochasticState{}) : open(keel::Fp32State{});
 }
 
 }  // namespace bench

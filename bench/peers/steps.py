@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from harness import DEVICES, Library, Work, keep_freed_memory, race, require_close, speedup
 
+STORAGES = ("remainder", "stochastic", "quadratic")  # The last is StochasticState's generator.
 SCALE = 1024.0
 LR, BETA1, BETA2, EPS, DECAY = 1e-3, 0.9, 0.999, 1e-8, 0.01
 
@@ -139,7 +140,7 @@ def check_same_results(rivals: dict[str, Keel | Peer], start: Any, grads: Any) -
         other_master, other_moment = rival.state()
         # The moments show the clip. Peers sum its norm in fp32, which loses digits at this size.
         require_close(f"{name}'s first moment", other_moment, moment, 0.02)
-        tolerance = 0.05 if "stochastic" in name else 1e-4
+        tolerance = 0.05 if name.endswith(("stochastic", "quadratic")) else 1e-4
         require_close(f"{name}'s update", other_master - start, master - start, tolerance)
         require_close(f"{name}'s weights", rival.weights.cpu(), other_master.bfloat16(), 1e-4)
 
@@ -152,7 +153,7 @@ def compare(library: Library, count: int, rounds: int) -> None:
     grads = library.share(torch.randn(count, device=device).bfloat16())
     keel = Keel(library, "fp32", weights, grads)
     ours = {"keel": keel}
-    ours |= {f"keel {s}": Keel(library, s, weights, grads) for s in ("remainder", "stochastic")}
+    ours |= {f"keel {s}": Keel(library, s, weights, grads) for s in STORAGES}
     peers: dict[str, Peer] = {"PyTorch": PyTorch(weights, grads)}
     if on_cpu:
         peers |= {"DeepSpeed": DeepSpeed(weights, grads), "torch.compile": Compiled(weights, grads)}

@@ -2,8 +2,6 @@
 
 #include <benchmark/benchmark.h>
 
-#include <cstdint>
-#include <cstdlib>
 #include <functional>
 #include <string>
 #include <utility>
@@ -11,12 +9,6 @@
 #include "support/timer.hpp"
 
 namespace bench {
-
-/// The model's size: $KEEL_BENCH_PARAMETERS, or else `usual`.
-inline std::int64_t parameter_count(std::int64_t usual) {
-  char const* const chosen = std::getenv("KEEL_BENCH_PARAMETERS");
-  return chosen != nullptr ? static_cast<std::int64_t>(std::stod(chosen)) : usual;
-}
 
 /// Reports a `race` of as many rounds as the run has iterations.
 inline void measure(benchmark::State& state, Timer timer, Pair const& pair) {

@@ -21,17 +21,32 @@ inline cudaDeviceProp const& device_properties() {
   return properties;
 }
 
-/// A `Timer` for work on the per-thread stream. It first overwrites the L2 cache, as a model's
-/// passes would have. That also keeps the device busy while the host launches the work.
+inline constexpr std::size_t cache_line = 128;
+
+/// Reads, because written lines would go to memory during the work that follows.
+__global__ static void read_lines(char const volatile* data, std::size_t bytes) {
+  std::size_t const step = std::size_t{gridDim.x} * blockDim.x * cache_line;
+  for (auto at = (blockIdx.x * blockDim.x + threadIdx.x) * cache_line; at < bytes; at += step) {
+    [[maybe_unused]] char const value = data[at];
+  }
+}
+
+/// A `Timer` for work on the per-thread stream. It first empties the L2 cache, as a model's passes
+/// would have. That also keeps the device busy while the host launches the work.
 inline double device_seconds(Work const& work) {
-  static keel::detail::Device<keel::Cuda> const device(cuda);
-  static auto const cache_bytes = static_cast<std::size_t>(device_properties().l2CacheSize);
-  static void* const filler = device.allocate(cache_bytes, keel::detail::Lifetime::state);
+  static auto const bytes = 2 * static_cast<std::size_t>(device_properties().l2CacheSize);
+  static void const* const filler = [] {
+    keel::detail::Device<keel::Cuda> const device(cuda);
+    void* const memory = device.allocate(bytes, keel::detail::Lifetime::state);
+    device.zero(memory, bytes);
+    return memory;
+  }();
   cudaEvent_t start = nullptr;
   cudaEvent_t stop = nullptr;
   check_cuda(cudaEventCreate(&start), "creating an event");
   check_cuda(cudaEventCreate(&stop), "creating an event");
-  device.zero(filler, cache_bytes);
+  keel::detail::launch("eviction", read_lines, {device_properties().multiProcessorCount, 256},
+                       cuda.stream, static_cast<char const*>(filler), bytes);
   cudaEventRecord(start, cuda.stream);
   work();
   cudaEventRecord(stop, cuda.stream);

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdint>
+#include <cstdlib>
 #include <functional>
+#include <string>
 #include <vector>
 
 namespace bench {
@@ -16,6 +19,12 @@ inline double wall_seconds(Work const& work) {
   auto const start = std::chrono::steady_clock::now();
   work();
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+/// The model's size: $KEEL_BENCH_PARAMETERS, or else `usual`.
+inline std::int64_t parameter_count(std::int64_t usual) {
+  char const* const chosen = std::getenv("KEEL_BENCH_PARAMETERS");
+  return chosen != nullptr ? static_cast<std::int64_t>(std::stod(chosen)) : usual;
 }
 
 inline double median(std::vector<double> values) {

@@ -51,13 +51,13 @@ class Backward {
       machine_.for_each(rows_ * 4 * width_,
                         Gelu<T>{dwide_, s.hidden, pass.weights(block.up.bias), 4 * width_, true});
       linear(pass, block.up, dnarrow_, dwide_, s.mlp_in);
-      norm(pass, block.mlp_norm, s.middle, true);
+      norm(pass, block.mlp_norm, s.middle, s.mlp_moments, true);
 
       keel::cast(machine_.backend(), f_.branch, dx_, rows_ * width_);
       linear(pass, block.attention_out, dnarrow_, f_.branch, s.attended);
       attention(s, shape);
       linear(pass, block.qkv, dnarrow_, dwide_, s.attention_in);
-      norm(pass, block.attention_norm, s.input, true);
+      norm(pass, block.attention_norm, s.input, s.attention_moments, true);
     }
     embeddings(pass, inputs);
     return &result_->loss;
@@ -75,7 +75,7 @@ class Backward {
     machine_.multiply(Product{classes, width_, rows_, true}, dlogits_, f_.normed,
                       pass.grad(f_.model.tokens));
     machine_.multiply(Product{rows_, width_, classes}, dlogits_, table, dnarrow_);
-    norm(pass, f_.model.final_norm, f_.output, false);
+    norm(pass, f_.model.final_norm, f_.output, f_.output_moments, false);
   }
 
   void linear(keel::Pass const& pass, Linear<T> const& layer, T* dinput, T const* dy,
@@ -89,10 +89,11 @@ class Backward {
   }
 
   /// From `dnarrow_` into the residual stream's gradient.
-  void norm(keel::Pass const& pass, Norm const& layer, float const* input, bool add) const {
+  void norm(keel::Pass const& pass, Norm const& layer, float const* input,
+            keel::NormMoments const* moments, bool add) const {
     keel::layer_norm_backward(machine_.backend(), dx_, pass.grad(layer.gain), pass.grad(layer.bias),
                               dnarrow_, input, pass.weights(layer.gain), {rows_, width_}, f_.eps,
-                              {.add_to_dx = add, .workspace = workspace_});
+                              {.add_to_dx = add, .workspace = workspace_, .moments = moments});
   }
 
   /// From `dnarrow_` to `dwide_`.

@@ -53,6 +53,8 @@ class Forward {
     T* mlp_in;
     T* hidden;
     T* activated;
+    keel::NormMoments* attention_moments;
+    keel::NormMoments* mlp_moments;
   };
 
   M& machine;
@@ -62,6 +64,7 @@ class Forward {
   std::vector<Saved> saved;
   std::int32_t* tokens;
   float* output;
+  keel::NormMoments* output_moments;
   T* normed;
   T* branch;  ///< Scratch as wide as any layer's output but the MLP's.
 
@@ -74,12 +77,14 @@ class Forward {
         capacity(room),
         tokens(zeros<std::int32_t>(on, {batch, room})),
         output(zeros<float>(on, {batch, room, sizes.width})),
+        output_moments(zeros<keel::NormMoments>(on, {batch, room})),
         normed(zeros<T>(on, {batch, room, sizes.width})),
         branch(zeros<T>(on, {batch, room, 3, sizes.width})),
         positions_(zeros<std::int32_t>(on, {batch, room})) {
     auto const rows = [&](int widths = 1) {
       return zeros<T>(on, {batch, room, widths, sizes.width});
     };
+    auto const moments = [&] { return zeros<keel::NormMoments>(on, {batch, room}); };
     auto const stream = [&] {
       return training ? zeros<float>(on, {batch, room, sizes.width}) : output;
     };
@@ -87,7 +92,7 @@ class Forward {
       if (training || saved.empty()) {
         saved.push_back({stream(), rows(), rows(), nullptr, nullptr,
                          zeros<T>(on, {batch, sizes.heads, room, room}), rows(), stream(), rows(),
-                         rows(4), rows(4)});
+                         rows(4), rows(4), moments(), moments()});
       } else {
         saved.push_back(saved.back());
       }
@@ -111,19 +116,19 @@ class Forward {
       Saved const& s = saved[layer];
       auto const unit = pass.forward(block.unit);
 
-      normalise(pass, block.attention_norm, s.attention_in, s.input, rows);
+      normalise(pass, block.attention_norm, s.attention_in, s.input, s.attention_moments, rows);
       project(pass, block.qkv, branch, s.attention_in, rows);
       attend(s, pass.weights(block.qkv.bias), shape, mask);
       add_branch(pass, block.attention_out, s.middle, s.input, s.attended, rows);
 
-      normalise(pass, block.mlp_norm, s.mlp_in, s.middle, rows);
+      normalise(pass, block.mlp_norm, s.mlp_in, s.middle, s.mlp_moments, rows);
       project(pass, block.up, s.hidden, s.mlp_in, rows);
       machine.for_each(
           rows * block.up.outputs,
           Gelu<T>{s.activated, s.hidden, pass.weights(block.up.bias), block.up.outputs});
       add_branch(pass, block.down, input_of(layer + 1), s.middle, s.activated, rows);
     }
-    normalise(pass, model.final_norm, normed, output, rows);
+    normalise(pass, model.final_norm, normed, output, output_moments, rows);
   }
 
   [[nodiscard]] int head_size() const { return config.width / config.heads; }
@@ -134,9 +139,10 @@ class Forward {
     return layer < saved.size() ? saved[layer].input : output;
   }
 
-  void normalise(keel::Pass const& pass, Norm const& norm, T* y, float const* x, int rows) const {
+  void normalise(keel::Pass const& pass, Norm const& norm, T* y, float const* x,
+                 keel::NormMoments* kept, int rows) const {
     keel::layer_norm(machine.backend(), y, x, pass.weights(norm.gain), pass.weights(norm.bias),
-                     {rows, config.width}, eps);
+                     {rows, config.width}, eps, {.moments = kept});
   }
 
   /// Without the bias, which the next kernel adds.

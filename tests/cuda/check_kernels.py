@@ -64,7 +64,7 @@ def registers_by_kernel(nvcc, ptx):
 
 
 def check_step(folder, nvcc):
-    ptx = to_ptx(nvcc, HERE / "step_traffic.cu", folder, "-DBARE_KERNELS")
+    ptx = to_ptx(nvcc, HERE / "step_traffic.cu", folder, "sm_80", "-DBARE_KERNELS")
     registers = registers_by_kernel(nvcc, ptx)
     bodies = dict(re.findall(r"\.entry (\w+)\((.*?)\n}\n", ptx.read_text(), re.DOTALL))
     for part, (most, fewest) in LIMITS.items():
@@ -78,7 +78,7 @@ def check_step(folder, nvcc):
 
 
 def check_layers(folder, nvcc):
-    registers = registers_by_kernel(nvcc, to_ptx(nvcc, HERE / "layer_kernels.cu", folder))
+    registers = registers_by_kernel(nvcc, to_ptx(nvcc, HERE / "layer_kernels.cu", folder, "sm_80"))
     most = {}
     for name, counts in registers.items():
         length, rest = re.search(r"rows_kernelINS0_(\d+)(.*)", name).groups()
@@ -102,7 +102,8 @@ def hot_loops(kernel):
 
 
 def check_instructions(folder, nvcc, nvdisasm):
-    cubin = assemble(nvcc, to_ptx(nvcc, HERE / "step_traffic.cu", folder), "sm_90")[0]
+    """As an H100 runs them, under its own row of the tuning table. No kernel may spill there."""
+    cubin = assemble(nvcc, to_ptx(nvcc, HERE / "step_traffic.cu", folder, "sm_90"), "sm_90")[0]
     seen = set()
     for name, kernel in disassemble(nvdisasm, cubin).items():
         state = re.search(r"DecidedUpdate.*?(Fp32|Remainder|Stochastic)State", name)

@@ -29,9 +29,9 @@ def run(*command):
     return done.stdout + done.stderr
 
 
-def to_ptx(nvcc, source, folder, *flags):
+def to_ptx(nvcc, source, folder, architecture, *flags):
     ptx = Path(folder, source.stem + ".ptx")
-    flags += ("-std=c++20", "-arch=sm_80", f"-I{ROOT / 'include'}")
+    flags += ("-std=c++20", f"-arch={architecture}", f"-I{ROOT / 'include'}")
     run(nvcc, *flags, "-ptx", "-o", ptx, source)
     return ptx
 

@@ -58,6 +58,10 @@ def learns_with_each_storage(folder):
     for curve in others:
         assert abs(sum(curve[-10:]) / sum(full[-10:]) - 1) < 0.01, (curve, full)
     assert others[1] != full
+    quadratic = losses(folder, *flags, "stochastic", "--random-bits", "quadratic")
+    assert quadratic != others[1] and abs(sum(quadratic[-10:]) / sum(full[-10:]) - 1) < 0.01
+    error = run("train_gpt", "--text", ENGLISH, "--random-bits", "quadratic", status=1)
+    assert "needs --state stochastic, not fp32" in error, error
     error = run("train_gpt", "--text", ENGLISH, "--state", "stochastic", status=1)
     assert "needs --precision bf16, not fp16" in error, error
 
@@ -153,6 +157,14 @@ def padding_changes_no_token(folder):
             # The cache gives what a pass over the whole text gives.
             _, (whole,) = generate(folder, [f"{prompt} {tokens.rsplit(' ', 1)[0]}"], *flags, 1)
             assert distance(whole, own[-256:]) < tolerance
+
+
+def cuda_learns_with_each_storage(folder):
+    flags = [*TINY, "--steps", 8, "--lr", 0.02, "--precision", "bf16", "--state"]
+    for state in (["remainder"], ["stochastic"], ["stochastic", "--random-bits", "quadratic"]):
+        device = losses(folder, *flags, *state, "--device", "cuda")
+        assert device[-1] < 0.8 * device[0], device
+        assert distance(device, losses(folder, *flags, *state)) < 1e-2
 
 
 def cuda_follows_the_cpu(folder):

@@ -135,6 +135,33 @@ TEST_CASE("R33: a quarter round up, uncorrelated over index, tensor, step and se
   }
 }
 
+TEST_CASE("the slots' roundings are unrelated to each other, and over whole rows of a matrix") {
+  auto const generator = GENERATE(RandomBits::hash, RandomBits::quadratic);
+  constexpr std::size_t count = 1 << 18;
+  Stochastic const stored(std::vector<bfloat16>(count, 1), -1);
+  keel::update_async(backend(), adding(0x1p-9), stored.view(),
+                     {.grad_multiplier = 1 + 0x1p-9, .generator = generator});
+  std::vector<std::vector<float>> scores;  // With a mean of 0 and a variance of 1.
+  for (auto const& [array, share] :
+       {std::pair{&stored.weights, 0.25}, {&stored.first, 0.25}, {&stored.second, 0.5 + 0x1p-11}}) {
+    for (float& value : scores.emplace_back(array->floats()))
+      value = static_cast<float>(((std::abs(value) - 1) * 128 - share) /
+                                 std::sqrt(share - share * share));
+    check_near(mean_of(scores.back()), 0, 0, 0.0088);  // 4.5 standard deviations.
+  }
+  for (std::size_t a = 0; a < 3; ++a) {
+    for (std::size_t b = a; b < 3; ++b) {
+      for (std::size_t const lag : {0U, 1U, 4096U, 16384U, 32768U, 65536U}) {
+        if (a == b && lag == 0) continue;
+        INFO(name_of(generator) << ": arrays " << a << " and " << b << ", lag " << lag);
+        double sum = 0;
+        for (std::size_t i = 0; i < count; ++i) sum += scores[a][i] * scores[b][(i + lag) % count];
+        check_near(sum / count, 0, 0, 0.0088);
+      }
+    }
+  }
+}
+
 TEST_CASE("stochastic rounding gives the same bits on every path, and in every release") {
   std::size_t const count = 70001;
   auto const generator = GENERATE(RandomBits::hash, RandomBits::quadratic);
@@ -150,7 +177,7 @@ TEST_CASE("stochastic rounding gives the same bits on every path, and in every r
     for (auto const* array : {&stored.weights, &stored.first, &stored.second}) {
       for (bfloat16 const value : array->get()) digest = digest * 1000003 + value.bits;
     }
-    CHECK(digest == (generator == RandomBits::hash ? 0xcbc506aec7c38aa9U : 0x08335bffdb483904U));
+    CHECK(digest == (generator == RandomBits::hash ? 0xcbc506aec7c38aa9U : 0x5fc18625119a141eU));
   }
 }
 

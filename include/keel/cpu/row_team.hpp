@@ -26,9 +26,10 @@ struct CpuPlace : Access<A> {
 
   KEEL_DETAIL_ANY_SPACE
   template <Element T>
-  KEEL_HD KEEL_INLINE void expect(T const* row) const {
+  KEEL_HD KEEL_INLINE void expect(T const* array, std::int64_t row_start) const {
     // Whole rows sent to the first level hold up the loads of the row in hand.
-    if constexpr (A::width > 1) prefetch<Cache::second>(row, progress * size_of(dtype_of<T>));
+    if constexpr (A::width > 1)
+      prefetch<Cache::second>(array, (row_start + progress) * size_of(dtype_of<T>));
   }
 };
 

@@ -136,7 +136,7 @@ struct QuadPlace : QuadBounds {
 
   /// Other warps keep the memory busy.
   template <Element T>
-  KEEL_HD KEEL_INLINE static void expect(T const* /*row*/) {}
+  KEEL_HD KEEL_INLINE static void expect(T const* /*array*/, std::int64_t /*row_start*/) {}
 };
 
 /// The quads that one thread has registers for.

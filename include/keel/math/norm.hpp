@@ -74,14 +74,14 @@ struct Frame {
     return Centred ? settled(math::fma(x, unit, V(shift))) : x * unit;
   }
 
-  /// The second pass, during which the row at `coming` is prefetched.
+  /// The second pass, which also prefetches the row `ahead` elements into `array`.
   KEEL_DETAIL_ANY_SPACE
   template <RowTeam Team, ColumnFunction Values, Element T>
   [[nodiscard]] KEEL_HD KEEL_INLINE NormMoments measure(Team const& team, Values const& x,
-                                                        float cols, float eps,
-                                                        T const* coming) const {
+                                                        float cols, float eps, T const* array,
+                                                        std::int64_t ahead) const {
     auto const sums = team.template reduce<1 + Centred, 0>([&](auto at) KEEL_DETAIL_INLINED {
-      at.expect(coming);
+      at.expect(array, ahead);
       auto d = (*this)(x(at));
       return products<Centred>(d, d);
     });
@@ -143,9 +143,9 @@ struct Norm {
     for (std::int64_t row = group * groups.size; row < groups.end(group); ++row) {
       auto values = team.read(x + row * cols);
       auto frame = Frame<Centred>::find(team, values, x + row * cols, width);
-      NormMoments moments = frame.measure(team, values, width, eps, x + (row + 1) * cols);
+      NormMoments moments = frame.measure(team, values, width, eps, x, (row + 1) * cols);
       team.each([&](auto at) KEEL_DETAIL_INLINED {
-        at.expect(y + (row + 1) * cols);
+        at.expect(y, (row + 1) * cols);
         auto normal = normalised<Centred>(frame(values(at)), moments);
         if (Centred && bias != nullptr) {
           at.store(y + row * cols, math::fma(normal, weights(at), biases(at)));
@@ -213,13 +213,13 @@ struct NormBackward {
           sums.lane[Centred] = all.lane[2 * Centred];
           summed = true;
         } else {
-          moments = found.measure(team, values, width, eps, dx + (row + 2) * cols);
+          moments = found.measure(team, values, width, eps, dx, (row + 2) * cols);
         }
       }
       auto frame = Frame<Centred>::of(moments.origin, moments.unit);
       if (!summed) {
         sums = team.template reduce<1 + Centred, 0>([&](auto at) KEEL_DETAIL_INLINED {
-          at.expect(x + (row + 2) * cols);
+          at.expect(x, (row + 2) * cols);
           return products<Centred>(frame(values(at)), scaled(at));
         });
       }
@@ -229,8 +229,8 @@ struct NormBackward {
           math::mul(math::fma(-moments.mean, level, math::div(sums.lane[0], width)), moments.rstd);
       float const rstd = math::mul(moments.rstd, frame.unit);
       team.each([&](auto at) KEEL_DETAIL_INLINED {
-        at.expect(dy + (row + 2) * cols);
-        at.expect(dx + (row + 2) * cols);
+        at.expect(dy, (row + 2) * cols);
+        at.expect(dx, (row + 2) * cols);
         auto normal = normalised<Centred>(frame(values(at)), moments);
         auto grad = grads(at);
         auto change = math::fma(normal, -slope, grad * weights(at) - level) * rstd;

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 
 #include <keel/core/random.hpp>
+#include <keel/core/table.hpp>
 #include <keel/math/access.hpp>
 
 // Two ways to keep a float's low bits without an fp32 array: beside it, or in the mean.
@@ -10,7 +12,7 @@ namespace keel {
 
 /// Where stochastic rounding gets its random bits.
 enum class RandomBits : std::uint8_t {
-  hash,       ///< A hash of the element's index, with two multiplications.
+  hash,       ///< A hash of the element's index.
   quadratic,  ///< A quadratic in the index, with random coefficients. Faster.
 };
 
@@ -66,7 +68,7 @@ struct Noise {
   std::uint32_t start = 0;
   std::uint32_t key = 0;
   RandomBits generator = RandomBits::hash;
-  std::uint8_t shift = 0;  ///< Which 16 of an element's 32 bits.
+  std::uint8_t array = 0;  ///< 0 is the weights, and the slots follow.
 
   /// For a segment that starts `offset` elements into its tensor.
   KEEL_HD KEEL_INLINE static Noise of(NoiseSource source, std::int64_t update, std::uint64_t tensor,
@@ -77,11 +79,8 @@ struct Noise {
             static_cast<std::uint32_t>(keys >> 32), source.generator};
   }
 
-  /// Array 0 is the weights, and the slots follow. A rounding is mostly decided by its highest few
-  /// bits, and no two arrays share those.
-  [[nodiscard]] KEEL_HD KEEL_INLINE Noise for_array(int array) const {
-    return {start, key, generator,
-            static_cast<std::uint8_t>(array < 3 ? 16 - 8 * array : 36 - 8 * array)};
+  [[nodiscard]] KEEL_HD KEEL_INLINE Noise for_array(int which) const {
+    return {start, key, generator, static_cast<std::uint8_t>(which)};
   }
 
   /// Adds a uniform number below 2^16 to each element. Compilers draw once for all of its arrays,
@@ -90,8 +89,22 @@ struct Noise {
   template <InstructionSet A>
   [[nodiscard]] KEEL_HD KEEL_INLINE typename A::W add_to(typename A::W sum, Access<A> io) const {
     std::uint32_t const first = start + static_cast<std::uint32_t>(io.index);
-    auto x = generator == RandomBits::hash ? hashed<A>(first, io.set.offsets())
-                                           : quadratic<A>(first, io.set.offsets());
+    return generator == RandomBits::hash ? add_hash<A>(sum, first, io.set.offsets())
+                                         : add_quadratic<A>(sum, first, io.set.offsets());
+  }
+
+ private:
+  KEEL_DETAIL_ANY_SPACE
+  template <InstructionSet A, std::same_as<typename A::W> W>
+  [[nodiscard]] KEEL_HD KEEL_INLINE W add_hash(W sum, std::uint32_t first, W offsets) const {
+    W x = A::wrap_add(A::splat_word(first), offsets);
+    // The multipliers are Wellons's lowbias32. With only one, some lags correlate by 5%.
+    x = A::wrap_mul(A::bit_xor(x, A::shift_right(x, 16)), A::splat_word(0x7feb352dU));
+    x = A::bit_xor(A::bit_xor(x, A::splat_word(key)), A::shift_right(x, 15));
+    x = A::wrap_mul(x, A::splat_word(0x846ca68bU));
+    x = A::bit_xor(x, A::shift_right(x, 16));
+    // A rounding is mostly decided by its highest few bits, and no two arrays share those.
+    auto const shift = static_cast<std::uint8_t>(array < 3 ? 16 - 8 * array : 36 - 8 * array);
     if constexpr (requires { A::add_field(sum, x, shift); }) {
       return A::add_field(sum, x, shift);
     } else {
@@ -100,27 +113,21 @@ struct Noise {
     }
   }
 
- private:
-  /// The multipliers are Wellons's lowbias32. With only one, some lags correlate by 5%.
+  /// x is uniform whatever the key, so x * x + key is exactly uniform too. Two elements' results
+  /// differ by their distance times 2x and a constant, which scatters the upper bits.
   KEEL_DETAIL_ANY_SPACE
-  template <InstructionSet A>
-  [[nodiscard]] KEEL_HD KEEL_INLINE auto hashed(std::uint32_t first, typename A::W offsets) const {
-    auto x = A::wrap_add(A::splat_word(first), offsets);
-    x = A::wrap_mul(A::bit_xor(x, A::shift_right(x, 16)), A::splat_word(0x7feb352dU));
-    x = A::bit_xor(A::bit_xor(x, A::splat_word(key)), A::shift_right(x, 15));
-    x = A::wrap_mul(x, A::splat_word(0x846ca68bU));
-    return A::bit_xor(x, A::shift_right(x, 16));
-  }
-
-  /// x is uniform whatever the key, so adding the key makes the result exactly uniform. The
-  /// difference between two elements' results is a multiple of x, and so as scattered as x is.
-  KEEL_DETAIL_ANY_SPACE
-  template <InstructionSet A>
-  [[nodiscard]] KEEL_HD KEEL_INLINE auto quadratic(std::uint32_t first,
-                                                   typename A::W offsets) const {
+  template <InstructionSet A, std::same_as<typename A::W> W>
+  [[nodiscard]] KEEL_HD KEEL_INLINE W add_quadratic(W sum, std::uint32_t first, W offsets) const {
     std::uint32_t const slope = key | 1U;
-    auto x = A::wrap_add(A::splat_word(first * slope), A::wrap_mul(offsets, A::splat_word(slope)));
-    return A::wrap_add(A::wrap_mul(x, x), A::splat_word(key));
+    W x = A::wrap_add(A::splat_word(first * slope), A::wrap_mul(offsets, A::splat_word(slope)));
+    x = A::wrap_add(A::wrap_mul(x, x), A::splat_word(key));
+    // The lower bits repeat too soon to serve the slots, which take steps of a congruential
+    // generator instead.
+    std::uint32_t factor = 1;
+    KEEL_DETAIL_UNROLL
+    for (int i = 0; i < max_slots; ++i) factor *= i < array ? 0x915f77f5U : 1U;
+    if (array > 0) x = A::wrap_mul(x, A::splat_word(factor));
+    return A::wrap_add(sum, A::shift_right(x, 16));
   }
 };
 

@@ -71,9 +71,9 @@ struct Reductions {
 template <class T>
 concept RowItem = Element<T> || std::same_as<T, std::uint8_t>;
 
-/// A few neighbouring columns. It has `load(row)`, `store(row, value)` and `expect(row)`. The last
-/// is a hint, given by a pass that would leave the memory idle, that a later one needs those
-/// columns.
+/// A few neighbouring columns. It has `load(row)`, `store(row, value)` and `expect(array, start)`.
+/// The last is a hint, given by a pass that would leave the memory idle, that a later one needs
+/// those columns.
 template <class P>
 concept Place = math::Value<typename P::Value>;
 

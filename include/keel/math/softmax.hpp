@@ -49,8 +49,8 @@ struct MaskedSoftmax {
         team.template reduce<0, 1>([&](auto at) KEEL_DETAIL_INLINED { return terms(scores(at)); })
             .lane[0];
     auto weights = team.keep([&](auto at) KEEL_DETAIL_INLINED {
-      at.expect(y + row * mask.keys);
-      at.expect(x + (row + 1) * mask.keys);
+      at.expect(y, row * mask.keys);
+      at.expect(x, (row + 1) * mask.keys);
       return exponential((scores(at) - top) * scale);
     });
     float const total =
@@ -90,15 +90,15 @@ struct MaskedSoftmaxBackward {
         return has_flags ? math::if_less(weight, 0.0F, 0.0F, x) : x;
       };
       auto const products = [&](auto at) KEEL_DETAIL_INLINED {
-        if (!team.streams) at.expect(dx + (row + 1) * mask.keys);
+        if (!team.streams) at.expect(dx, (row + 1) * mask.keys);
         auto weight = weights(at);
         return terms(if_kept(weight, weight * grads(at)));
       };
       float const mean = team.template reduce<1, 0>(products).lane[0];
       team.write(dx + row * mask.keys, mask.keys, kept.valid ? 0.0F : quiet_nan(),
                  [&](auto at) KEEL_DETAIL_INLINED {
-                   at.expect(y + (row + 2) * mask.keys);
-                   at.expect(dy + (row + 2) * mask.keys);
+                   at.expect(y, (row + 2) * mask.keys);
+                   at.expect(dy, (row + 2) * mask.keys);
                    auto weight = weights(at);
                    return if_kept(weight, weight * (grads(at) - mean) * scale);
                  });
