@@ -49,6 +49,13 @@ inline void choose_storage(keel::Parameters<keel::bfloat16> const& params) {
   // [end]
 }
 
+inline void choose_generator(keel::Parameters<keel::bfloat16> const& params) {
+  // [generator]
+  keel::StochasticState const state{.seed = 1, .generator = keel::RandomBits::quadratic};
+  keel::Optimizer opt{keel::Cpu{}, params, keel::AdamW{}, state};
+  // [end]
+}
+
 inline void probe(keel::Parameters<half> const& params, std::string_view unit, half* x, half* y,
                   half* dy) {
   // [probes]
@@ -187,6 +194,17 @@ inline void attend(float* scores, std::int32_t* positions, std::span<std::int32_
   keel::Mask const mask = keel::Mask::causal() & keel::Mask::left_padding(pad_counts);
   keel::position_ids(backend, positions, shape, mask);
   keel::masked_softmax(backend, scores, scores, shape, mask, 1 / std::sqrt(head_size));
+  // [end]
+}
+
+inline void normalise(half* y, float* dx, float* dweight, float* dbias, half const* dy,
+                      float const* x, float const* weight, float const* bias,
+                      keel::NormShape shape) {
+  // [moments]
+  std::vector<keel::NormMoments> saved(static_cast<std::size_t>(shape.rows));
+  keel::layer_norm(keel::Cpu{}, y, x, weight, bias, shape, 1e-5, {.moments = saved.data()});
+  keel::layer_norm_backward(keel::Cpu{}, dx, dweight, dbias, dy, x, weight, shape, 1e-5,
+                            {.moments = saved.data()});
   // [end]
 }
 

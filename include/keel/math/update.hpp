@@ -91,7 +91,8 @@ struct CheckWeights : std::true_type {
 };
 
 template <class State>
-concept ChoosesGenerator = requires(State const state) { RandomBits{state.generator}; };
+concept ChoosesGenerator =
+    std::same_as<std::remove_const_t<decltype(State::generator)>, RandomBits>;
 
 template <StatePolicy State>
 NoiseSource noise_source(State const& state) {
