@@ -217,7 +217,7 @@ TEST_CASE("a value that is not finite spoils its own row alone") {
   }
 }
 
-TEST_CASE("saved moments give the same bits on large rows, and are what the backward pass uses") {
+TEST_CASE("saved moments give the same bits on large rows, and NaN if they were never written") {
   for (double const offset : {1e6, 1e37}) {
     NormInput in = norm_input({3, 300}, false);
     for (double& value : in.x) value = static_cast<float>(offset * (1 + value * 1e-5));
@@ -233,7 +233,7 @@ TEST_CASE("saved moments give the same bits on large rows, and are what the back
                               in.shape, 1e-5, {.moments = moments_in(room)});
   };
   backward(array_of(Reals(12)));
-  CHECK(largest(reals(dx)) == 0);
+  CHECK(std::ranges::all_of(reals(dx), [](double value) { return std::isnan(value); }));
   check_refused([&] { backward(dx); }, {"moments", "overlaps", "dx"});
 }
 

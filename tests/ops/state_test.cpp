@@ -199,6 +199,14 @@ TEST_CASE("small updates and slow decays survive in the mean") {
   check_near(1.5 - mean_of(fading.second.floats()), 1.5 - 1.5 * std::pow(0.999, steps), 0.02);
 }
 
+TEST_CASE("an unknown generator is refused") {
+  Stochastic const stored(std::vector<bfloat16>(4, 1));
+  auto const unknown = std::bit_cast<RandomBits>(std::uint8_t{7});
+  check_refused(
+      [&] { keel::update(backend(), keel::AdamW{}, stored.view(), {.generator = unknown}); },
+      {"UpdateOptions.generator", "is 7"});
+}
+
 TEST_CASE("a master that the storage has no use for is refused") {
   Stochastic const stored(std::vector<bfloat16>(4, 1));
   auto view = stored.view();

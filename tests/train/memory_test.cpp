@@ -69,6 +69,10 @@ TEST_CASE("state holds only the arrays that rule and type need") {
   Single<bfloat16> const brain(std::vector<bfloat16>(count, 0));
   check_bytes(keel::state_bytes(brain.params, keel::RemainderState{}), 10);
   check_bytes(keel::state_bytes(brain.params, keel::StochasticState{}), 4);
+  keel::StochasticState const unknown{.generator =
+                                          std::bit_cast<keel::RandomBits>(std::uint8_t{7})};
+  check_refused([&] { static_cast<void>(keel::state_bytes(brain.params, unknown)); },
+                {"StochasticState.generator", "is 7"});
 }
 
 TEST_CASE("the visited state is all that a run needs to go back") {

@@ -199,6 +199,8 @@ struct NormBackward {
       bool summed = false;
       if (saved != nullptr) {
         moments = saved[row];
+        // Zeroed memory that no forward pass wrote would quietly give no gradient.
+        if (magnitude_bits(moments.unit) == 0) moments.rstd = quiet_nan();
       } else {
         auto found = Frame<Centred>::find(team, values, x + row * cols, width);
         if constexpr (requires { requires !Team::holds; }) {

@@ -40,8 +40,8 @@ concept UpdateRule =
 /// `Master<W>` is the element type of the array kept beside weights of type `W`: `float` for a full
 /// copy, `bfloat16` for the bits of a remainder, or `void` for none. A load only starts, and a call
 /// of its result gives the value. `store_weight` is given the new `value`, and as `in_range` the
-/// same held within the finite range of `W`. Optional members: `seed` and `generator`; `bf16_only`,
-/// to refuse fp16 weights.
+/// same held within the finite range of `W`. Optional members: `seed`, `generator`, `validate()`;
+/// `bf16_only`, to refuse fp16 weights.
 template <class S>
 concept StatePolicy = std::is_trivially_copyable_v<S> && Element<typename S::Slot> &&
                       requires(detail::Access<detail::Scalar> io, bfloat16* weights,

@@ -33,7 +33,7 @@ struct UpdateOptions {
   std::int64_t step = 1;       ///< Updates of these tensors, this one included.
   double grad_multiplier = 1;  ///< Applied to gradients first: unscaling times clipping.
   bool zero_grads = false;     ///< Clear the gradients in the same pass.
-  /// With `step` and an element's place in the call, it decides stochastic rounding.
+  /// With `step`, a tensor's place in the list and an element's index, it decides each rounding.
   std::int64_t seed = 0;
   RandomBits generator = RandomBits::hash;  ///< As in `StochasticState`.
 };
@@ -98,6 +98,7 @@ void run_update(Device<B> const& device, Rule const& rule,
   validate(rule);
   check_at_least("UpdateOptions.step", options.step, 1);
   check_coefficient("UpdateOptions.grad_multiplier", options.grad_multiplier);
+  check_generator("UpdateOptions.generator", options.generator);
   CallCheck check(device, "update", tensors.size());
   std::vector<Segment> segments;
   std::int64_t origin = 0;

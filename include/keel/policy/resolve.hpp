@@ -162,6 +162,7 @@ struct Policies {
     validate(policies.judges.detector);
     validate(policies.judges.clip);
     validate(policies.judges.schedule);
+    validate(policies.state);
     check_at_least("Options.skip_budget", policies.options.skip_budget, 1);
     return policies;
   }

@@ -12,6 +12,11 @@
 namespace keel {
 namespace detail {
 
+inline void check_generator(char const* name, RandomBits generator) {
+  if (generator != RandomBits::hash && generator != RandomBits::quadratic)
+    refuse(name, " must be RandomBits::hash or quadratic, but is ", static_cast<int>(generator));
+}
+
 struct Fp32Slots {
   using Slot = float;
 
@@ -100,8 +105,7 @@ struct RemainderState : detail::Fp32Slots {
 /// which are too small for bf16 still happen in the mean.
 struct StochasticState {
   std::int64_t seed = 0;  ///< With the update, the tensor and the index, it decides each rounding.
-  /// New runs should choose `quadratic`. The default keeps the bits of runs that name none.
-  RandomBits generator = RandomBits::hash;
+  RandomBits generator = RandomBits::hash;  ///< For a new run, prefer `quadratic`.
 
   template <Element W>
   using Master = void;
@@ -109,6 +113,7 @@ struct StochasticState {
   static constexpr bool bf16_only = true;
 
   [[nodiscard]] static char const* name() { return "StochasticState"; }
+  void validate() const { detail::check_generator("StochasticState.generator", generator); }
   [[nodiscard]] std::string describe() const {
     std::string const text = detail::lines(name(), {{"seed", seed}});
     if (generator == RandomBits::hash) return text;  // As stored runs have it.
