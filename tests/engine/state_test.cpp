@@ -127,8 +127,8 @@ TEST_CASE("the quadratic generator has its own bits on any ranks, and a change o
   auto const resumed = resumed_view(folder, 2, {.stage = 1}, 1, quadratic);
   CHECK((resumed == stored_view(1, {}, 2, quadratic)));
   CHECK(resumed.first != stored_view(1, {}, 2, keel::StochasticState{}).first);
-  auto const notes = on_ranks(1, [&](Rank& rank) {
-    StoredRun<keel::StochasticState> run(rank, {});
+  auto const notes = on_ranks(2, [&](Rank& rank) {
+    StoredRun<keel::StochasticState> run(rank, {.stage = 1});
     return keel::Checkpoints(folder.path()).resume(run.engine()).notes;
   })[0];
   REQUIRE(notes.size() == 1);
