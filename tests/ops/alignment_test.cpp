@@ -68,6 +68,7 @@ TEMPLATE_TEST_CASE("an update has the same bits wherever its arrays lie, and sta
     Scattered<Slot> const first(sizes, 7 * seed, 4000);
     Scattered<Slot> const second(sizes, 11 * seed, 5000);
     std::vector<keel::UpdateTensor<bfloat16, bfloat16, TestType>> tensors;
+    tensors.reserve(sizes.size());
     for (std::size_t i = 0; i < sizes.size(); ++i) {
       tensors.push_back({weights.at(i),
                          grads.at(i),
@@ -100,6 +101,7 @@ TEMPLATE_TEST_CASE("a norm has the same bits at every alignment, alone or in a l
   auto const norms = [&](unsigned seed) {
     Scattered<TestType> const grads(sizes, seed, 1);
     std::vector<std::span<TestType const>> tensors;
+    tensors.reserve(sizes.size());
     for (std::size_t i = 0; i < sizes.size(); ++i) tensors.emplace_back(grads.at(i), sizes[i]);
     std::vector<double> each;
     for (keel::GradStats const& stats : keel::grad_stats(backend(), tensors).tensors)

@@ -115,9 +115,9 @@ struct StochasticState {
   [[nodiscard]] static char const* name() { return "StochasticState"; }
   void validate() const { detail::check_generator("StochasticState.generator", generator); }
   [[nodiscard]] std::string describe() const {
-    std::string const text = detail::lines(name(), {{"seed", seed}});
-    if (generator == RandomBits::hash) return text;  // As stored runs have it.
-    return text + detail::lines(name(), {{"generator", name_of(generator)}});
+    // Checkpoints that name no generator have the hash.
+    if (generator == RandomBits::hash) return detail::lines(name(), {{"seed", seed}});
+    return detail::lines(name(), {{"seed", seed}, {"generator", name_of(generator)}});
   }
 
   template <detail::ElementAccess Io, Element W>
