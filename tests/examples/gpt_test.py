@@ -160,10 +160,10 @@ def padding_changes_no_token(folder):
 
 
 def cuda_learns_with_each_storage(folder):
-    flags = [*TINY, "--steps", 8, "--lr", 0.02, "--precision", "bf16", "--state"]
+    flags = [*TINY, "--steps", 30, "--lr", 0.01, "--precision", "bf16", "--state"]
     for state in (["remainder"], ["stochastic"], ["stochastic", "--random-bits", "quadratic"]):
         device = losses(folder, *flags, *state, "--device", "cuda")
-        assert device[-1] < 0.8 * device[0], device
+        assert sum(device[-5:]) / 5 < 0.8 * device[0], device
         assert distance(device, losses(folder, *flags, *state)) < 1e-2
 
 
