@@ -44,9 +44,9 @@ set(ops_cases ops/cast_test.cpp ops/accumulate_test.cpp ops/grad_stats_test.cpp 
 set(layer_cases
   ops/softmax_test.cpp ops/norm_test.cpp ops/cross_entropy_test.cpp ops/layer_bits_test.cpp)
 set(train_cases
-  train/reference_test.cpp train/skip_test.cpp train/scale_test.cpp train/tensors_test.cpp
-  train/rate_test.cpp train/memory_test.cpp train/own_policy_test.cpp train/large_test.cpp
-  train/diagnosis_test.cpp train/probes_test.cpp train/recovery_test.cpp)
+  train/step/reference_test.cpp train/step/skip_test.cpp train/step/scale_test.cpp train/step/tensors_test.cpp
+  train/step/rate_test.cpp train/step/memory_test.cpp train/step/own_policy_test.cpp train/step/large_test.cpp
+  train/step/diagnosis_test.cpp train/step/probes_test.cpp train/recovery/optimizer_test.cpp)
 
 keel_unity(kernel_files kernel.cpp ${ops_cases} core/float16_test.cpp core/exact_sum_test.cpp
   math/elementary_test.cpp cpu/isa_test.cpp)
@@ -60,14 +60,14 @@ keel_suite(train ${train_files})
 keel_unoptimised(train_tests)
 
 set(engine_cases
-  engine/same_bits_test.cpp engine/accumulation_test.cpp engine/verdict_test.cpp
-  engine/borrowed_test.cpp engine/pass_test.cpp engine/start_test.cpp engine/peers_test.cpp
-  engine/blame_test.cpp engine/recovery_test.cpp engine/cross_check_test.cpp
-  engine/state_test.cpp io/deepspeed_dispatch_test.cpp)
+  train/sharding/same_bits_test.cpp train/engine/accumulation_test.cpp train/engine/verdict_test.cpp
+  train/sharding/borrowed_test.cpp train/engine/pass_test.cpp train/engine/start_test.cpp train/step/communicator_test.cpp
+  train/engine/blame_test.cpp train/recovery/engine_test.cpp train/engine/cross_check_test.cpp
+  train/state/run_state_test.cpp io/deepspeed/dispatch_test.cpp)
 
 include(io/checkpoint.cmake)
 
-keel_unity(engine_files engine.cpp ${engine_cases} engine/memory_test.cpp engine/layout_test.cpp
+keel_unity(engine_files engine.cpp ${engine_cases} train/sharding/memory_test.cpp train/sharding/layout_test.cpp
   policy/plan_test.cpp comm/launcher_test.cpp comm/rendezvous_test.cpp ${checkpoint_cases})
 keel_suite(engine ${engine_files})
 target_link_libraries(engine_tests PRIVATE checkpoint_test_support)
@@ -85,7 +85,7 @@ if(TARGET keel::mpi)
   set_tests_properties("mpi:past 2^31 bytes" PROPERTIES LABELS large)
 endif()
 
-keel_suite(fast_math train/fast_math_test.cpp)
+keel_suite(fast_math train/step/fast_math_test.cpp)
 target_compile_options(fast_math_tests PRIVATE -ffast-math)
 target_link_options(fast_math_tests PRIVATE -ffast-math)
 
@@ -95,7 +95,7 @@ if(TARGET keel::cuda)
     cuda/graph_test.cu cuda/partition_test.cu cuda/pointer_test.cu cuda/layer_traffic_test.cu)
   keel_suite(cuda ${cuda_files})
 
-  keel_unity(cuda_fast_math_files fast_math.cu train/fast_math_test.cpp cuda/same_bits_test.cu
+  keel_unity(cuda_fast_math_files fast_math.cu train/step/fast_math_test.cpp cuda/same_bits_test.cu
     cuda/arithmetic_test.cu)
   keel_suite(cuda_fast_math ${cuda_fast_math_files})
   # It holds the device against the CPU's kernels as users build them.
@@ -122,7 +122,7 @@ endif()
 keel_unity(layer_files layer.cpp ${layer_cases})
 keel_suite(layer ${layer_files})
 
-keel_suite(safetensors io/safetensors_test.cpp)
+keel_suite(safetensors io/safetensors/safetensors_test.cpp)
 target_link_libraries(safetensors_tests PRIVATE keel::safetensors)
 keel_unoptimised(safetensors_tests)
 

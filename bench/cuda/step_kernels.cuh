@@ -65,7 +65,7 @@ class StepKernels {
       : rows_{segment_of(arrays)},
         chunks_(device_, table_.get().chunks),
         update_{&orders_.get()->decision, &orders_.get()->coefficients, &orders_.get()->settings,
-                keel::detail::noise_source(state), false} {
+                keel::detail::rng_seed(state), false} {
     keel::AdamW const rule;
     Orders const orders{
         {.apply = true, .update = 1}, rule.prepare({rule.lr, 1, true}), {.active = true}};
@@ -120,7 +120,7 @@ class StepKernels {
   keel::detail::CallTable<keel::Cuda, Segment> table_{device_, rows_};
   Results<keel::detail::ChunkStats> chunks_;
   Results<keel::detail::GradRecord> record_{device_};
-  Results<keel::detail::Tally> tally_{device_};
+  Results<keel::detail::ElementSummary> tally_{device_};
   Results<Orders> orders_{device_};
   keel::detail::DecidedUpdate<keel::AdamW, State, bfloat16, bfloat16> update_;
 };

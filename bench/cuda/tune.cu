@@ -1,5 +1,5 @@
 // tune ROUNDS SIZE...: sweeps the step's launch shapes, work for each thread and cache hints, and
-// prints this device's row for cuda/tuning.cuh.
+// prints this device's row for cuda/detail/tuning.cuh.
 //
 // A candidate's score is the geometric mean, over the sizes, of its bandwidth beside a copy's.
 
@@ -204,7 +204,7 @@ int main(int argc, char** argv) try {
     row += choose("update", updates);
   }
   if (row.empty()) return 1;
-  std::printf("\nThe row for include/keel/cuda/tuning.cuh:\n      {%d, %s},\n",
+  std::printf("\nThe row for include/keel/cuda/detail/tuning.cuh:\n      {%d, %s},\n",
               Kernels::architecture(), row.c_str());
 } catch (std::exception const& error) {
   std::fprintf(stderr, "%s\n", error.what());

@@ -9,5 +9,5 @@ install(TARGETS keel-plan COMPONENT keel-plan OPTIONAL)
 find_package(Python3 COMPONENTS Interpreter QUIET)
 if(KEEL_BUILD_TESTS AND Python3_FOUND)
   add_test(NAME "example: keel-plan" COMMAND Python3::Interpreter
-    "${PROJECT_SOURCE_DIR}/tests/io/deepspeed_plan_test.py" $<TARGET_FILE:keel-plan>)
+    "${PROJECT_SOURCE_DIR}/tests/io/deepspeed/plan_test.py" $<TARGET_FILE:keel-plan>)
 endif()

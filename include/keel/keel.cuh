@@ -2,6 +2,6 @@
 
 // All of keel.hpp, and the CUDA back end. It needs nvcc.
 
-#include <keel/cuda/streams.cuh>
+#include <keel/cuda/detail/streams.cuh>
 #include <keel/keel.hpp>
 #include <keel/optimizer.cuh>

@@ -5,5 +5,5 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include <keel/cuda/rows.cuh>
+#include <keel/cuda/detail/layers/rows.cuh>
 #include <keel/layers.hpp>

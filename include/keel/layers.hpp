@@ -2,7 +2,7 @@
 
 // The layer kernels on the CPU. keel.hpp leaves them out, so that only their users compile them.
 
-#include <keel/cpu/rows.hpp>
+#include <keel/cpu/detail/layers/rows.hpp>
 #include <keel/ops/cross_entropy.hpp>
 #include <keel/ops/log_softmax.hpp>
 #include <keel/ops/norm.hpp>

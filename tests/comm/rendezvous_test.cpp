@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <future>
 
-#include <keel/comm/rendezvous.hpp>
+#include <keel/comm/detail/rendezvous.hpp>
 
 #include "support/catch.hpp"
 

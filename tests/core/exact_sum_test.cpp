@@ -4,7 +4,7 @@
 #include <random>
 #include <vector>
 
-#include <keel/core/exact_sum.hpp>
+#include <keel/core/detail/exact_sum.hpp>
 
 #include "support/catch.hpp"
 

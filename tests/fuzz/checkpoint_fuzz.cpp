@@ -11,9 +11,9 @@
 #include <string>
 #include <string_view>
 
-#include <keel/io/checkpoint_shard.hpp>
+#include <keel/io/detail/checkpoint/shard.hpp>
+#include <keel/io/detail/safetensors/file_set.hpp>
 #include <keel/io/safetensors.hpp>
-#include <keel/io/safetensors_set.hpp>
 
 namespace {
 

@@ -1,8 +1,8 @@
 # The checkpoint cases join the engine's suite, whose types they share. So they add little to build.
 set(checkpoint_cases
-  io/checkpoint_resume_test.cpp io/checkpoint_damage_test.cpp io/checkpoint_keep_test.cpp
-  io/checkpoint_crash_test.cpp io/checkpoint_format_test.cpp io/checkpoint_weights_test.cpp)
-set(cuda_checkpoint_cases io/checkpoint_format_test.cpp io/checkpoint_cuda_test.cu)
+  io/checkpoint/resume_test.cpp io/checkpoint/damage_test.cpp io/checkpoint/keep_test.cpp
+  io/checkpoint/crash_test.cpp io/checkpoint/format_test.cpp io/checkpoint/weights_test.cpp)
+set(cuda_checkpoint_cases io/checkpoint/format_test.cpp io/checkpoint/cuda_test.cu)
 
 add_library(checkpoint_test_support INTERFACE)
 target_link_libraries(checkpoint_test_support INTERFACE keel::checkpoint)

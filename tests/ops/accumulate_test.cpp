@@ -36,12 +36,12 @@ TEST_CASE("of pieces with equal peaks the first is noted, wherever they lie") {
     for (Backend const& path : paths()) {
       INFO(describe(path) << ", place " << place);
       detail::Device<Backend> const on(path);
-      detail::Results<Backend, detail::Tally> const tally(on);
+      detail::Results<Backend, detail::ElementSummary> const summary(on);
       on.elementwise(detail::table_of(row),
                      detail::AddPieces<float>{sums.data(), true, pieces.data(), keel::DType::f32,
                                               sums.size(), weights.data(), 2},
-                     tally.get());
-      CHECK(detail::fetch(on, tally.get()).peak.batch() == 0);
+                     summary.get());
+      CHECK(detail::fetch(on, summary.get()).peak.batch() == 0);
     }
   }
 }

@@ -11,8 +11,8 @@ struct Attention {
 };
 
 template <keel::Element T>
-Attention attend(Backend path, Reals const& x, Reals const& dy, keel::AttentionShape shape,
-                 Mask const& mask, double scale, std::size_t offset = 0) {
+Attention set_micro_batch(Backend path, Reals const& x, Reals const& dy, keel::AttentionShape shape,
+                          Mask const& mask, double scale, std::size_t offset = 0) {
   auto const y = output<T>(std::ssize(x), offset);
   auto const dx = output<T>(std::ssize(x));
   keel::masked_softmax(path, y.data(), array_of<T>(x, offset).data(), shape, mask, scale);
@@ -63,7 +63,7 @@ TEST_CASE("masked softmax matches PyTorch", "[reference]") {
          {order & Mask::left_padding(left.span()), Mask::keep(flags.data(), shape)}) {
       Reals const dy = c["dy"].numbers();
       auto const got =
-          attend<float>(backend(), c["x"].numbers(), dy, shape, mask, c["scale"].number());
+          set_micro_batch<float>(backend(), c["x"].numbers(), dy, shape, mask, c["scale"].number());
       check_close(got.y, c["float64"]["y_safe"].numbers(), 0.1);
       check_close(got.dx, c["float64"]["dx_safe"].numbers(), 0.1 * largest(dy));
     }
@@ -107,11 +107,11 @@ TEMPLATE_TEST_CASE("masks combine at any width, whatever they hide", "", float, 
     Mask const mask = Mask::causal() & Mask::left_padding(lefts.span()) &
                       Mask::right_padding(rights.span()) & Mask::keep(flags.data(), own);
     INFO(keys << " keys");
-    auto const first = attend<TestType>(backend(), x, dy, shape, mask, 0.5);
+    auto const first = set_micro_batch<TestType>(backend(), x, dy, shape, mask, 0.5);
     check_attention<TestType>(first, x, dy, kept, static_cast<std::size_t>(keys), 0.5);
     for (Backend const& path : paths()) {
       INFO(describe(path));
-      auto const got = attend<TestType>(path, x, dy, shape, mask, 0.5, 1);
+      auto const got = set_micro_batch<TestType>(path, x, dy, shape, mask, 0.5, 1);
       CHECK((got.y == first.y && got.dx == first.dx));
     }
   }
@@ -132,8 +132,8 @@ TEMPLATE_TEST_CASE("padding changes no bit of a row", "", float, half) {
         auto const seed = static_cast<unsigned>(length);
         Reals const scores = noise<TestType>(length, seed, 30);
         Reals const grads = noise<TestType>(length, seed + 1, 100);
-        auto const alone =
-            attend<TestType>(backend(), scores, grads, {1, 1, 1, length}, Mask::none(), 0.125);
+        auto const alone = set_micro_batch<TestType>(backend(), scores, grads, {1, 1, 1, length},
+                                                     Mask::none(), 0.125);
         std::int64_t const first = std::ssize(leading) * keys + keys - trailing - length;
         leading.push_back(keys - trailing - length);
         std::ranges::copy(scores, x.begin() + first);
@@ -148,7 +148,7 @@ TEMPLATE_TEST_CASE("padding changes no bit of a row", "", float, half) {
       keel::AttentionShape const shape{4, 1, 1, keys};
       for (Mask const& mask : {Mask::left_padding(left.span()) & Mask::right_padding(right.span()),
                                Mask::keep(flags.data(), shape)}) {
-        auto const got = attend<TestType>(backend(), x, dy, shape, mask, 0.125);
+        auto const got = set_micro_batch<TestType>(backend(), x, dy, shape, mask, 0.125);
         INFO(keys << " keys, padded with " << junk);
         CHECK((got.y == expected.y && got.dx == expected.dx));
       }
@@ -161,7 +161,7 @@ TEST_CASE("a row with nothing kept gives zeros") {
   Counts const all({7});
   for (Mask const& mask : {Mask::keep(flags.data(), {1, 1, 1, 3}), Mask::left_padding(all.span()),
                            Mask::right_padding(all.span())}) {
-    auto const got = attend<float>(backend(), {1, 2, 3}, {1, 1, 1}, {1, 1, 1, 3}, mask, 1);
+    auto const got = set_micro_batch<float>(backend(), {1, 2, 3}, {1, 1, 1}, {1, 1, 1, 3}, mask, 1);
     CHECK(got.y == Reals{0, 0, 0});
     CHECK(got.dx == Reals{0, 0, 0});
   }
@@ -170,8 +170,8 @@ TEST_CASE("a row with nothing kept gives zeros") {
 TEST_CASE("NaN stays out where it is masked, and shows where it is kept") {
   Words<std::uint8_t> const flags({1, 1, 0});
   double const nan = not_a_number();
-  auto const got = attend<float>(backend(), {1, 2, nan, nan, 2, 3}, Reals(6, 1), {1, 1, 2, 3},
-                                 Mask::keep(flags.data(), {1, 1, 1, 3}), 1);
+  auto const got = set_micro_batch<float>(backend(), {1, 2, nan, nan, 2, 3}, Reals(6, 1),
+                                          {1, 1, 2, 3}, Mask::keep(flags.data(), {1, 1, 1, 3}), 1);
   check_close(got.y, {0.2689414214, 0.7310585786, 0, nan, nan, 0}, 0);
   check_close(got.dx, {0, 0, 0, nan, nan, 0}, 1);
 }
@@ -180,7 +180,7 @@ TEST_CASE("masked softmax works in place and has the gradient of its forward pas
   keel::AttentionShape const shape{1, 1, 3, 5};
   Reals const x = noise(15, 1, 2);
   Reals const dy = noise(15, 2);
-  auto const apart = attend<float>(backend(), x, dy, shape, Mask::causal(), 0.7);
+  auto const apart = set_micro_batch<float>(backend(), x, dy, shape, Mask::causal(), 0.7);
   auto const forward = [&](Reals const& at) {
     auto y = array_of(at);
     keel::masked_softmax(backend(), y.data(), y.data(), shape, Mask::causal(), 0.7);

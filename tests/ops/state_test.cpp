@@ -98,7 +98,8 @@ TEST_CASE("no storage rounds a finite value to infinity") {
   }
 }
 
-TEST_CASE("R33: a quarter round up, uncorrelated over index, tensor, step and seed") {
+TEST_CASE(
+    "stochastic rounding: a quarter round up, uncorrelated over index, tensor, step and seed") {
   auto const generator = GENERATE(RandomBits::hash, RandomBits::quadratic);
   INFO(name_of(generator));
   constexpr std::size_t count = 1 << 20;

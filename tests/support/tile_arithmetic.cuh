@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include <keel/core/random.hpp>
+#include <keel/core/detail/random.hpp>
 #include <keel/cuda/backend.cuh>
 #include <keel/ops/call.hpp>
 

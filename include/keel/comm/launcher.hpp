@@ -6,7 +6,7 @@
 #include <string_view>
 #include <system_error>
 
-#include <keel/core/error.hpp>
+#include <keel/core/detail/error.hpp>
 
 namespace keel {
 

@@ -14,7 +14,7 @@
 #include <vector>
 
 #include <keel/core/communicator.hpp>
-#include <keel/cpu/streams.hpp>
+#include <keel/cpu/detail/streams.hpp>
 
 namespace keel {
 

@@ -9,8 +9,8 @@
 #include <string>
 #include <thread>
 
-#include <keel/comm/nccl_guard.cuh>
-#include <keel/comm/rendezvous.hpp>
+#include <keel/comm/detail/nccl_guard.cuh>
+#include <keel/comm/detail/rendezvous.hpp>
 #include <keel/cpu/backend.hpp>
 
 namespace keel {

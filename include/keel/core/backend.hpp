@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include <keel/core/regions.hpp>
+#include <keel/core/detail/regions.hpp>
 #include <keel/core/table.hpp>
 
 namespace keel {
@@ -17,8 +17,8 @@ namespace detail {
 ///   phase(name)                       a guard that names the work of its scope for a profiler
 ///   store(T* to, T value)             one write, in order with other work, without waiting
 ///   stats<T>(table, chunks, record)   gradient statistics; `chunks` may be null
-///   elementwise(table, op, tally)     runs a `RowOp` over every element; `tally` may be null
-///   write_and_measure(table, op, record, tally)
+///   elementwise(table, op, summary)     runs a `RowOp` over every element; `summary` may be null
+///   write_and_measure(table, op, record, summary)
 ///                                     an `elementwise` that writes fp32 gradients, and their
 ///                                     `stats`
 ///   decide(task, count)               task.once(), then task.each(i) for i below `count`
@@ -32,7 +32,7 @@ concept DecisionTask = std::is_trivially_copyable_v<Task> && requires(Task const
 };
 
 /// A side queue for collectives and the work between them, which runs in order. Each back end
-/// specialises it; `Link` describes the members.
+/// specialises it; `ProcessGroup` describes the members.
 template <class B>
 class Streams;
 

@@ -24,7 +24,7 @@
 #endif
 
 // Lets a host-and-device template take host-only arguments. It also hides a policy that lacks
-// KEEL_HD, so cuda/policy_check.cuh calls every policy from device-only code.
+// KEEL_HD, so cuda/detail/policy_check.cuh calls every policy from device-only code.
 #if defined(__NVCC__)
 #define KEEL_DETAIL_ANY_SPACE _Pragma("nv_exec_check_disable")
 #else

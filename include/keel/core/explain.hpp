@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <string>
 
-#include <keel/core/error.hpp>
+#include <keel/core/detail/error.hpp>
 #include <keel/core/report.hpp>
 
 // Reports in words. The wording may change, so programs should read the fields.

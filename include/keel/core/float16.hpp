@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <limits>
 
-#include <keel/core/bits.hpp>
+#include <keel/core/detail/bits.hpp>
 
 namespace keel {
 namespace detail {

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include <keel/core/regions.hpp>
+#include <keel/core/detail/regions.hpp>
 #include <keel/core/shape.hpp>
 
 namespace keel {

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include <keel/core/error.hpp>
+#include <keel/core/detail/error.hpp>
 #include <keel/core/table.hpp>
 
 namespace keel {

@@ -5,10 +5,10 @@
 #include <cstring>
 #include <memory_resource>
 
-#include <keel/core/memory.hpp>
-#include <keel/cpu/elementwise.hpp>
-#include <keel/cpu/stats.hpp>
-#include <keel/cpu/threads.hpp>
+#include <keel/core/detail/memory.hpp>
+#include <keel/cpu/detail/elementwise.hpp>
+#include <keel/cpu/detail/stats.hpp>
+#include <keel/cpu/detail/threads.hpp>
 
 #if defined(__linux__)
 #include <sys/mman.h>
@@ -79,27 +79,28 @@ class Device<Cpu> {
   }
 
   template <RowOp Op>
-  void elementwise(Table<typename Op::row_type> const& table, Op const& op, Tally* tally) const {
-    share_table(cpu_.threads, table, tally,
+  void elementwise(Table<typename Op::row_type> const& table, Op const& op,
+                   ElementSummary* summary) const {
+    share_table(cpu_.threads, table, summary,
                 [&](typename Op::row_type const& row, std::int64_t begin, std::int64_t end,
-                    Tally& sum) { op(row, CpuLoop{cpu_.isa, begin, end, sum}); });
+                    ElementSummary& sum) { op(row, CpuLoop{cpu_.isa, begin, end, sum}); });
   }
 
   /// Chunk by chunk, so that the statistics read only the first-level cache.
   template <RowOp Op>
   void write_and_measure(Table<Segment> const& table, Op const& op, GradRecord* record,
-                         Tally* tally) const {
+                         ElementSummary* summary) const {
     Measured total{};
     share_table(cpu_.threads, table, &total,
                 [&](Segment const& segment, std::int64_t begin, std::int64_t end, Measured& sum) {
                   for (std::int64_t at = begin; at < end; at += chunk_size) {
                     std::int64_t const stop = least(at + chunk_size, end);
-                    op(segment, CpuLoop{cpu_.isa, at, stop, sum.tally});
+                    op(segment, CpuLoop{cpu_.isa, at, stop, sum.summary});
                     dispatch(cpu_.isa, StatsTask<float>{segment, at, stop, nullptr, sum.record});
                   }
                 });
     record->merge(total.record);
-    if (tally != nullptr) tally->merge(total.tally);
+    if (summary != nullptr) summary->merge(total.summary);
   }
 
   template <DecisionTask Task>
@@ -111,11 +112,11 @@ class Device<Cpu> {
  private:
   struct Measured {
     GradRecord record;
-    Tally tally;
+    ElementSummary summary;
 
     void merge(Measured const& other) {
       record.merge(other.record);
-      tally.merge(other.tally);
+      summary.merge(other.summary);
     }
   };
 

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <string_view>
 
-#include <keel/core/error.hpp>
+#include <keel/core/detail/error.hpp>
 
 #if defined(__x86_64__)
 #include <cpuid.h>

@@ -7,10 +7,10 @@
 #include <memory_resource>
 #include <type_traits>
 
-#include <keel/core/memory.hpp>
-#include <keel/cuda/elementwise.cuh>
-#include <keel/cuda/measured.cuh>
-#include <keel/cuda/phase.cuh>
+#include <keel/core/detail/memory.hpp>
+#include <keel/cuda/detail/phase.cuh>
+#include <keel/cuda/detail/step/elementwise.cuh>
+#include <keel/cuda/detail/step/measured.cuh>
 
 namespace keel {
 
@@ -151,15 +151,16 @@ class Device<Cuda> {
 
   template <RowOp Op>
   void write_and_measure(Table<Segment> const& table, Op const& op, GradRecord* record,
-                         Tally* tally) const {
-    launch_measured(target_, table, op, record, tally);
+                         ElementSummary* summary) const {
+    launch_measured(target_, table, op, record, summary);
   }
 
   template <RowOp Op>
-  void elementwise(Table<typename Op::row_type> const& table, Op const& op, Tally* tally) const {
+  void elementwise(Table<typename Op::row_type> const& table, Op const& op,
+                   ElementSummary* summary) const {
     constexpr bool updates = requires { typename Op::rule_type; };
     using Tuned = std::conditional_t<updates, TunedUpdate, TunedTransfer>;
-    launch_elementwise<Tuned>(target_, Tuned::on(target_.architecture), table, op, tally);
+    launch_elementwise<Tuned>(target_, Tuned::on(target_.architecture), table, op, summary);
   }
 
   template <DecisionTask Task>

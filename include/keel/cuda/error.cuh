@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <string_view>
 
-#include <keel/core/error.hpp>
+#include <keel/core/detail/error.hpp>
 
 namespace keel {
 

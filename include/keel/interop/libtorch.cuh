@@ -5,7 +5,7 @@
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAStream.h>
 
-#include <keel/cuda/streams.cuh>
+#include <keel/cuda/detail/streams.cuh>
 #include <keel/interop/libtorch.hpp>
 
 namespace keel::detail {

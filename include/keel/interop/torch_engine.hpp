@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <memory>
 
-#include <keel/interop/torch_model.hpp>
+#include <keel/interop/detail/torch_model.hpp>
 #include <keel/train/engine.hpp>
 
 namespace keel {
@@ -113,7 +113,7 @@ class TorchEngine : detail::TorchModel<B, T>, Engine<B, T, Policies...> {
     engine.Model::gather(Which::all);
     engine.Model::in_order([&] { engine.Model::rebind(engine.base()); });
     auto state = run_state(engine.base());
-    state->after_publish = [&engine] { engine.Model::give_back(Which::all); };
+    state->after_load = [&engine] { engine.Model::give_back(Which::all); };
     return state;
   }
 

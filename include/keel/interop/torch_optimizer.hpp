@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include <keel/interop/torch_archive.hpp>
-#include <keel/interop/torch_model.hpp>
+#include <keel/interop/detail/torch_archive.hpp>
+#include <keel/interop/detail/torch_model.hpp>
 #include <keel/train/optimizer.hpp>
 
 namespace keel {
@@ -116,7 +116,7 @@ class TorchOptimizer : detail::TorchModel<B, T>, Optimizer<B, T, Policies...> {
     opt.Model::gather(Which::all);
     opt.Model::in_order([&] { opt.follow_model(); });
     auto state = run_state(opt.base());
-    state->after_publish = [&opt] { opt.Model::give_back(Which::all); };
+    state->after_load = [&opt] { opt.Model::give_back(Which::all); };
     return state;
   }
 

@@ -18,7 +18,7 @@
 #include <utility>
 #include <vector>
 
-#include <keel/io/checkpoint_manifest.hpp>
+#include <keel/io/detail/checkpoint/manifest.hpp>
 #include <keel/io/together.hpp>
 
 namespace keel {

@@ -13,7 +13,7 @@
 #include <vector>
 
 #include <keel/io/checkpoint_folder.hpp>
-#include <keel/io/checkpoint_load.hpp>
+#include <keel/io/detail/checkpoint/load.hpp>
 
 namespace keel {
 
@@ -71,13 +71,13 @@ inline LoadedCheckpoint load_verified(RunState& state, Path const& path, Manifes
 
   Saturation saturation(state);
   overwrite_together(state, [&] { reader->load(saturation); });
-  state.spread([](Share const&) { return true; });
+  state.spread([](TensorSlice const&) { return true; });
   std::vector<std::int64_t> steps;
   for (auto const& [saved, has_state] : match->sources)
     steps.push_back(has_state ? saved->steps : 0);
   state.set_counters(manifest.counters);
   state.set_steps(steps);
-  state.publish(true);
+  state.finish_load(true);
 
   LoadedCheckpoint loaded{false, path, manifest.step(), std::move(reader->blob), match->notes};
   for (OutOfRange const& found : saturation.total()) loaded.notes.push_back(to_string(found));

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include <keel/io/checkpoint_folder.hpp>
-#include <keel/io/checkpoint_match.hpp>
-#include <keel/io/checkpoint_shard.hpp>
+#include <keel/io/detail/checkpoint/match.hpp>
+#include <keel/io/detail/checkpoint/shard.hpp>
 
 namespace keel {
 
@@ -65,7 +65,7 @@ class CheckpointWriter {
 
  private:
   struct Array {
-    Share share;
+    TensorSlice slice;
     int slot;
     DType type;
   };
@@ -78,11 +78,11 @@ class CheckpointWriter {
     auto const add = [&](Array const& array) {
       (array.type == DType::f32 ? arrays : narrow).push_back(array);
     };
-    for (Share const& share : state_.owned()) {
-      DType const type = share.master.data != nullptr ? DType::f32 : share.weights.type;
-      add({share, ArrayKey::weights, type});
-      for (int slot = 0; slot < state_.slots_of(share.tensor); ++slot)
-        add({share, slot, share.slots[static_cast<std::size_t>(slot)].type});
+    for (TensorSlice const& slice : state_.owned()) {
+      DType const type = slice.master.data != nullptr ? DType::f32 : slice.weights.type;
+      add({slice, ArrayKey::weights, type});
+      for (int slot = 0; slot < state_.slots_of(slice.tensor); ++slot)
+        add({slice, slot, slice.slots[static_cast<std::size_t>(slot)].type});
     }
     arrays.insert(arrays.end(), narrow.begin(), narrow.end());
     return arrays;
@@ -94,9 +94,9 @@ class CheckpointWriter {
     for (Tensor const& tensor : tensors) require_utf8(tensor.name);
     std::vector<Array> const arrays = own_arrays();
     std::vector<Entry> entries;
-    for (auto const& [share, slot, type] : arrays) {
-      ArrayKey const key{tensors[share.tensor].name, slot, share.offset};
-      entries.push_back({key.text(), stored_name(type), share.count});
+    for (auto const& [slice, slot, type] : arrays) {
+      ArrayKey const key{tensors[slice.tensor].name, slot, slice.offset};
+      entries.push_back({key.text(), stored_name(type), slice.count});
     }
     if (leads_model() && !blob_.empty()) entries.push_back({blob_key, "U8", blob_.size()});
 
@@ -106,14 +106,14 @@ class CheckpointWriter {
       auto const size = static_cast<std::size_t>(count);
       if (index == arrays.size())
         return bytes_of(blob_.substr(static_cast<std::size_t>(first), size));
-      auto const& [share, slot, type] = arrays[index];
-      Share const part = share.part(first, count);
+      auto const& [slice, slot, type] = arrays[index];
+      TensorSlice const part = slice.part(first, count);
       values.resize(size);
       slot == ArrayKey::weights
           ? state_.read_weights(part, values)
           : state_.read(part, part.slots[static_cast<std::size_t>(slot)], values);
       // A frozen tensor may be a mask of infinities.
-      Tensor const& tensor = tensors[share.tensor];
+      Tensor const& tensor = tensors[slice.tensor];
       if (non_finite.empty() && !tensor.options.frozen && !all_fit(DType::f32, values))
         non_finite = tensor.name;
       return encode(type, values);
@@ -165,7 +165,7 @@ class CheckpointWriter {
         manifest_.finite = false;
       }
     }
-    check_shard_sizes(partial, manifest_);  // The ranks might not share a file system.
+    check_shard_sizes(partial, manifest_);  // The ranks might not slice a file system.
     File const file = File::create(partial / manifest_name);
     file.write(0, bytes_of(manifest_text(manifest_)));
     file.sync();

@@ -9,15 +9,15 @@
 #include <string_view>
 #include <system_error>
 
-#include <keel/io/deepspeed_audit.hpp>
-#include <keel/io/deepspeed_batch.hpp>
 #include <keel/io/deepspeed_config.hpp>
-#include <keel/io/deepspeed_optimizer.hpp>
-#include <keel/io/deepspeed_precision.hpp>
-#include <keel/io/deepspeed_zero.hpp>
-#include <keel/io/loose_json.hpp>
+#include <keel/io/detail/deepspeed/audit.hpp>
+#include <keel/io/detail/deepspeed/batch.hpp>
+#include <keel/io/detail/deepspeed/optimizer.hpp>
+#include <keel/io/detail/deepspeed/precision.hpp>
+#include <keel/io/detail/deepspeed/zero.hpp>
+#include <keel/io/detail/file/loose_json.hpp>
 
-// Reads DeepSpeed's ds_config.json into keel's policies. Link keel::deepspeed.
+// Reads DeepSpeed's ds_config.json into keel's policies. ProcessGroup keel::deepspeed.
 namespace keel {
 namespace detail::deepspeed {
 

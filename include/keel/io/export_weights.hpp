@@ -16,8 +16,8 @@
 #include <utility>
 #include <vector>
 
-#include <keel/io/json_file.hpp>
-#include <keel/io/safetensors_layout.hpp>
+#include <keel/io/detail/file/json_file.hpp>
+#include <keel/io/detail/safetensors/layout.hpp>
 #include <keel/io/together.hpp>
 
 namespace keel {
@@ -82,7 +82,7 @@ class WeightsWriter {
   }
 
   Json own_entries() {
-    shares_ = state_.shares();
+    shares_ = state_.slices();
     Json list = Json::array();
     for (Tensor const& tensor : state_.tensors().all()) {
       names_.push_back(options_.prefix +
@@ -118,10 +118,10 @@ class WeightsWriter {
   void send() {
     int const rank = state_.rank();
     std::vector<float> values;
-    for (Share const& share : shares_) {
-      bool const common = share.everywhere && !state_.ranks_differ();
-      if ((common && rank != 0) || !exports(state_.tensors().all()[share.tensor])) continue;
-      share.for_each_part([&](Share const& part) {
+    for (TensorSlice const& slice : shares_) {
+      bool const common = slice.everywhere && !state_.ranks_differ();
+      if ((common && rank != 0) || !exports(state_.tensors().all()[slice.tensor])) continue;
+      slice.for_each_part([&](TensorSlice const& part) {
         Label label;
         attempt([&] {
           values.resize(static_cast<std::size_t>(part.count));
@@ -158,7 +158,7 @@ class WeightsWriter {
     return label;
   }
 
-  void check_range(Share const& part, std::span<float const> values) const {
+  void check_range(TensorSlice const& part, std::span<float const> values) const {
     if (all_fit(options_.dtype, values)) return;
     for (std::int64_t index = part.offset; float const value : values) {
       if (saturates(value, options_.dtype)) {
@@ -171,7 +171,7 @@ class WeightsWriter {
 
   RunState& state_;
   ExportOptions const& options_;
-  std::vector<Share> shares_;
+  std::vector<TensorSlice> shares_;
   std::vector<std::string> names_;
   std::map<std::string, std::int64_t> positions_;
   std::unique_ptr<File> file_;  ///< On rank 0.

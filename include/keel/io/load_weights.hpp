@@ -16,7 +16,7 @@
 #include <utility>
 #include <vector>
 
-#include <keel/io/safetensors_set.hpp>
+#include <keel/io/detail/safetensors/file_set.hpp>
 #include <keel/io/saturation.hpp>
 #include <keel/io/together.hpp>
 
@@ -73,11 +73,11 @@ class WeightsReader {
     }
   }
 
-  [[nodiscard]] bool has(Share const& share) const { return !sources_[share.tensor].empty(); }
+  [[nodiscard]] bool has(TensorSlice const& slice) const { return !sources_[slice.tensor].empty(); }
 
   void verify(Saturation& saturation) {
     std::vector<float> twin;
-    for_each_block([&](Share const& part, std::span<float const> values) {
+    for_each_block([&](TensorSlice const& part, std::span<float const> values) {
       std::vector<std::string> const& names = sources_[part.tensor];
       saturation.add(part.tensor, values);
       if (!state_.tensors().all()[part.tensor].options.frozen && !all_fit(DType::f32, values)) {
@@ -96,7 +96,7 @@ class WeightsReader {
   }
 
   void load() {
-    for_each_block([&](Share const& part, std::span<float const> values) {
+    for_each_block([&](TensorSlice const& part, std::span<float const> values) {
       state_.write_weights(part, values);
     });
   }
@@ -127,11 +127,11 @@ class WeightsReader {
     }
   }
 
-  void for_each_block(std::function<void(Share const&, std::span<float const>)> const& take) {
+  void for_each_block(std::function<void(TensorSlice const&, std::span<float const>)> const& take) {
     std::vector<float> values;
-    for (Share const& share : state_.owned()) {
-      if (!has(share)) continue;
-      share.for_each_part([&](Share const& part) {
+    for (TensorSlice const& slice : state_.owned()) {
+      if (!has(slice)) continue;
+      slice.for_each_part([&](TensorSlice const& part) {
         values.resize(static_cast<std::size_t>(part.count));
         set_.read(sources_[part.tensor][0], part.offset, values);
         take(part, values);
@@ -153,9 +153,9 @@ inline LoadedWeights read_weights(RunState& state, Path const& path,
     reader->verify(saturation);
   });
   overwrite_together(state, [&] { reader->load(); });
-  state.spread([&](Share const& share) { return reader->has(share); });
+  state.spread([&](TensorSlice const& slice) { return reader->has(slice); });
   LoadedWeights report = std::move(reader->report);
-  state.publish(report.missing.empty());
+  state.finish_load(report.missing.empty());
   report.out_of_range = saturation.total();
   for (OutOfRange const& found : report.out_of_range) report.notes.push_back(to_string(found));
   return report;

@@ -16,9 +16,9 @@
 
 #include <keel/core/element.hpp>
 #include <keel/core/shape.hpp>
-#include <keel/io/mapped_file.hpp>
-#include <keel/io/safetensors_layout.hpp>
-#include <keel/io/stored_floats.hpp>
+#include <keel/io/detail/file/mapped_file.hpp>
+#include <keel/io/detail/safetensors/layout.hpp>
+#include <keel/io/detail/safetensors/stored_floats.hpp>
 
 namespace keel {
 

@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include <keel/io/json_file.hpp>
-#include <keel/io/stored_floats.hpp>
-#include <keel/train/run_state.hpp>
+#include <keel/io/detail/file/json_file.hpp>
+#include <keel/io/detail/safetensors/stored_floats.hpp>
+#include <keel/train/detail/state/run_state.hpp>
 
 namespace keel {
 
@@ -47,10 +47,11 @@ class Saturation {
 
   /// Collective. Over all ranks that hold this model.
   [[nodiscard]] std::vector<OutOfRange> total() {
-    std::map<std::size_t, Tally> sums = tallies_;
+    std::map<std::size_t, ElementSummary> sums = tallies_;
     if (!state_.ranks_differ()) {
       Json mine = Json::array();
-      for (auto const& [tensor, tally] : sums) mine.push_back({tensor, tally.count, tally.largest});
+      for (auto const& [tensor, summary] : sums)
+        mine.push_back({tensor, summary.count, summary.largest});
       sums.clear();
       for (std::string const& text : state_.all_gather(mine.dump())) {
         for (Json const& row : from_text(text))
@@ -59,16 +60,16 @@ class Saturation {
       }
     }
     std::vector<OutOfRange> found;
-    for (auto const& [index, tally] : sums) {
+    for (auto const& [index, summary] : sums) {
       Tensor const& tensor = state_.tensors().all()[index];
       found.push_back(
-          {tensor.name, tensor.weight_type, tally.count, bit_cast<float>(tally.largest)});
+          {tensor.name, tensor.weight_type, summary.count, bit_cast<float>(summary.largest)});
     }
     return found;
   }
 
  private:
-  struct Tally {
+  struct ElementSummary {
     std::int64_t count = 0;
     std::uint32_t largest = 0;
 
@@ -79,7 +80,7 @@ class Saturation {
   };
 
   RunState& state_;
-  std::map<std::size_t, Tally> tallies_;
+  std::map<std::size_t, ElementSummary> tallies_;
 };
 
 }  // namespace detail::disk

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include <keel/core/record.hpp>
+#include <keel/core/detail/record.hpp>
 #include <keel/math/lanes.hpp>
 
 namespace keel::detail {
@@ -112,23 +112,24 @@ KEEL_HD KEEL_INLINE Arrays<T...> arrays_at(T const*... arrays) {
 /// end of a row read zeros. A body whose speed matters also has `arrays()`, which gives its
 /// `Arrays`.
 template <class B>
-concept Body = requires(B const body, Access<Scalar> io, Tally& tally) {
+concept Body = requires(B const body, Access<Scalar> io, ElementSummary& summary) {
   { body.accepts(body.compute(io)) } -> std::same_as<bool>;
   body.commit(io, body.compute(io));
-  body.one(io, tally);
+  body.one(io, summary);
 };
 
 template <class B>
-concept NotingBody = Body<B> && requires(B const body, Access<Scalar> io, Tally& tally) {
-  body.note(io, body.compute(io), tally);
+concept NotingBody = Body<B> && requires(B const body, Access<Scalar> io, ElementSummary& summary) {
+  body.note(io, body.compute(io), summary);
 };
 
 /// Commits a register, and shows it to the body's optional `note`.
 KEEL_DETAIL_ANY_SPACE
 template <Body B, ElementAccess Io, std::copyable Pending>
-KEEL_HD KEEL_INLINE void commit(B const& body, Io io, Pending const& pending, Tally& tally) {
+KEEL_HD KEEL_INLINE void commit(B const& body, Io io, Pending const& pending,
+                                ElementSummary& summary) {
   body.commit(io, pending);
-  if constexpr (NotingBody<B>) body.note(io, pending, tally);
+  if constexpr (NotingBody<B>) body.note(io, pending, summary);
 }
 
 /// A back end's loop over part of a row.

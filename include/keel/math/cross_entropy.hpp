@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include <keel/math/exp_log.hpp>
+#include <keel/math/detail/layers/exp_log.hpp>
 
 namespace keel {
 

@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include <keel/core/element.hpp>
+#include <keel/math/detail/words.hpp>
 #include <keel/math/scalar.hpp>
-#include <keel/math/words.hpp>
 
 namespace keel {
 namespace detail {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include <keel/math/rows.hpp>
+#include <keel/math/detail/layers/rows.hpp>
 
 namespace keel {
 

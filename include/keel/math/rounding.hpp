@@ -3,7 +3,7 @@
 #include <concepts>
 #include <cstdint>
 
-#include <keel/core/random.hpp>
+#include <keel/core/detail/random.hpp>
 #include <keel/core/table.hpp>
 #include <keel/math/access.hpp>
 
@@ -57,29 +57,29 @@ KEEL_HD KEEL_INLINE void store_with_remainder(Access<A> io, bfloat16* weights,
 }
 
 /// What a run's random bits follow from.
-struct NoiseSource {
+struct RngSeed {
   std::int64_t seed = 0;
   RandomBits generator = RandomBits::hash;
 };
 
 /// Names the random bits for one array of a segment in one update. Runs depend on these exact
 /// values. An element's bits follow from its index in its tensor, modulo 2^32.
-struct Noise {
+struct RoundingRng {
   std::uint32_t start = 0;
   std::uint32_t key = 0;
   RandomBits generator = RandomBits::hash;
   std::uint8_t array = 0;  ///< 0 is the weights, and the slots follow.
 
   /// For a segment that starts `offset` elements into its tensor.
-  KEEL_HD KEEL_INLINE static Noise of(NoiseSource source, std::int64_t update, std::uint64_t tensor,
-                                      std::int64_t offset) {
+  KEEL_HD KEEL_INLINE static RoundingRng of(RngSeed source, std::int64_t update,
+                                            std::uint64_t tensor, std::int64_t offset) {
     auto const seed = static_cast<std::uint64_t>(source.seed);
     std::uint64_t const keys = mix(mix(seed, static_cast<std::uint64_t>(update)), tensor);
     return {static_cast<std::uint32_t>(keys + static_cast<std::uint64_t>(offset)),
             static_cast<std::uint32_t>(keys >> 32), source.generator};
   }
 
-  [[nodiscard]] KEEL_HD KEEL_INLINE Noise for_array(int which) const {
+  [[nodiscard]] KEEL_HD KEEL_INLINE RoundingRng for_array(int which) const {
     return {start, key, generator, static_cast<std::uint8_t>(which)};
   }
 
@@ -135,8 +135,8 @@ struct Noise {
 KEEL_DETAIL_ANY_SPACE
 template <InstructionSet A>
 KEEL_HD KEEL_INLINE void store_stochastically(Access<A> io, bfloat16* array, Lanes<A> value,
-                                              Noise noise) {
-  io.store_upper(array, noise.add_to(A::to_words(value.floats), io));
+                                              RoundingRng rng) {
+  io.store_upper(array, rng.add_to(A::to_words(value.floats), io));
 }
 
 }  // namespace detail

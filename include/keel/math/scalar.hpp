@@ -3,7 +3,7 @@
 #include <concepts>
 #include <cstdint>
 
-#include <keel/core/bits.hpp>
+#include <keel/core/detail/bits.hpp>
 
 /// Arithmetic that rounds the IEEE way on every back end, whatever the compiler would contract.
 ///

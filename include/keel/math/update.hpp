@@ -5,9 +5,9 @@
 #include <type_traits>
 
 #include <keel/math/access.hpp>
+#include <keel/math/detail/step/scan.hpp>
+#include <keel/math/detail/step/transfer.hpp>
 #include <keel/math/rounding.hpp>
-#include <keel/math/scan.hpp>
-#include <keel/math/transfer.hpp>
 
 namespace keel {
 
@@ -46,10 +46,10 @@ template <class S>
 concept StatePolicy = std::is_trivially_copyable_v<S> && Element<typename S::Slot> &&
                       requires(detail::Access<detail::Scalar> io, bfloat16* weights,
                                typename S::template Master<bfloat16>* master,
-                               typename S::Slot* slot, detail::Noise noise) {
+                               typename S::Slot* slot, detail::RoundingRng rng) {
                         S::store_weight(io, weights, master, S::load_weight(io, weights, master)(),
-                                        io.load(weights), noise);
-                        S::store_slot(io, slot, S::load_slot(io, slot)(), noise);
+                                        io.load(weights), rng);
+                        S::store_slot(io, slot, S::load_slot(io, slot)(), rng);
                       };
 
 namespace detail {
@@ -95,8 +95,8 @@ concept ChoosesGenerator =
     std::same_as<std::remove_const_t<decltype(State::generator)>, RandomBits>;
 
 template <StatePolicy State>
-NoiseSource noise_source(State const& state) {
-  NoiseSource source;
+RngSeed rng_seed(State const& state) {
+  RngSeed source;
   if constexpr (requires { state.seed; }) source.seed = static_cast<std::int64_t>(state.seed);
   if constexpr (ChoosesGenerator<State>) source.generator = state.generator;
   return source;
@@ -163,7 +163,7 @@ struct UpdateBody {
   Master* master;
   Slot* slots[slot_count];
   std::int64_t origin;
-  Noise noise;
+  RoundingRng rng;
   bool zero_grads;
 
   [[nodiscard]] KEEL_HD KEEL_INLINE auto arrays() const {
@@ -190,15 +190,15 @@ struct UpdateBody {
     if (zero_grads) io.store_zeros(grads);
   }
 
-  KEEL_HD KEEL_INLINE void one(Access<Scalar> io, Tally& tally) const {
+  KEEL_HD KEEL_INLINE void one(Access<Scalar> io, ElementSummary& summary) const {
     auto const next = apply_rule<true>(io);
     if (zero_grads) io.store_zeros(grads);
     if (next.exceeds(largest_bits(DType::f32))) {
-      tally.reject(origin + io.index);
+      summary.reject(origin + io.index);
       return;
     }
     auto const limit = bit_cast<float>(std::uint32_t{weight_limit});
-    if (magnitude_bits(next.weight.floats.lane[0]) > weight_limit) ++tally.saturated;
+    if (magnitude_bits(next.weight.floats.lane[0]) > weight_limit) ++summary.saturated;
     store(io, next, math::max(math::min(next.weight, limit), -limit));
   }
 
@@ -236,14 +236,14 @@ struct UpdateBody {
   template <ElementAccess Io, math::Value V>
   KEEL_HD KEEL_INLINE void store(Io io, Next<V> const& next, V in_range) const {
     if constexpr (ChoosesGenerator<State>) {
-      if (noise.generator == RandomBits::quadratic)
-        return store(io, next, in_range, {noise.start, noise.key, RandomBits::quadratic});
+      if (rng.generator == RandomBits::quadratic)
+        return store(io, next, in_range, {rng.start, rng.key, RandomBits::quadratic});
     }
-    store(io, next, in_range, {noise.start, noise.key, RandomBits::hash});
+    store(io, next, in_range, {rng.start, rng.key, RandomBits::hash});
   }
 
   template <ElementAccess Io, math::Value V>
-  KEEL_HD KEEL_INLINE void store(Io io, Next<V> const& next, V in_range, Noise bits) const {
+  KEEL_HD KEEL_INLINE void store(Io io, Next<V> const& next, V in_range, RoundingRng bits) const {
     State::store_weight(io, weights, master, next.weight, in_range, bits.for_array(0));
     KEEL_DETAIL_UNROLL
     for (int i = 0; i < slot_count; ++i) {
@@ -257,7 +257,7 @@ KEEL_DETAIL_ANY_SPACE
 template <UpdateRule Rule, StatePolicy State, Element W, Element G, BodyLoop Loop>
 KEEL_HD KEEL_INLINE void update_segment(Segment const& segment,
                                         typename Rule::Coefficients const& coefficients,
-                                        Multiplier multiplier, Noise noise, bool zero_grads,
+                                        Multiplier multiplier, RoundingRng rng, bool zero_grads,
                                         Loop const& loop) {
   using Elements = UpdateBody<Rule, State, W, G>;
   Elements body{coefficients,
@@ -267,7 +267,7 @@ KEEL_HD KEEL_INLINE void update_segment(Segment const& segment,
                 static_cast<typename Elements::Master*>(segment.master),
                 {},
                 segment.origin,
-                noise,
+                rng,
                 zero_grads};
   KEEL_DETAIL_UNROLL
   for (int i = 0; i < Elements::slot_count; ++i) {
@@ -288,7 +288,7 @@ struct DecidedUpdate {
   Decision const* decision;
   typename Rule::Coefficients const* coefficients;  ///< By tensor.
   TensorSettings const* tensors;
-  NoiseSource source;
+  RngSeed source;
   bool zero_grads;
 
   template <BodyLoop Loop>
@@ -308,16 +308,16 @@ struct DecidedUpdate {
   KEEL_HD KEEL_INLINE void run(Segment const& segment, Loop const& loop) const {
     Decision const orders = *decision;
     TensorSettings const& tensor = tensors[segment.tensor];
-    Noise const noise =
-        Noise::of(source, orders.update, tensor.key, segment.origin - tensor.origin);
+    RoundingRng const rng =
+        RoundingRng::of(source, orders.update, tensor.key, segment.origin - tensor.origin);
     if (!orders.apply) {
       if (zero_grads) loop(Assign<G, Zeros>{static_cast<G*>(segment.grads), {}});
     } else if (std::same_as<T, float> || segment.weight_type == DType::f32) {
       update_segment<Rule, State, float, G>(segment, coefficients[segment.tensor],
-                                            orders.multiplier, noise, zero_grads, loop);
+                                            orders.multiplier, rng, zero_grads, loop);
     } else {
       update_segment<Rule, State, T, G>(segment, coefficients[segment.tensor], orders.multiplier,
-                                        noise, zero_grads, loop);
+                                        rng, zero_grads, loop);
     }
   }
 };

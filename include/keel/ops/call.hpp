@@ -8,7 +8,7 @@
 #include <type_traits>
 #include <vector>
 
-#include <keel/core/memory.hpp>
+#include <keel/core/detail/memory.hpp>
 
 namespace keel {
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include <keel/math/stats.hpp>
+#include <keel/math/detail/step/stats.hpp>
 #include <keel/ops/call.hpp>
 
 namespace keel {

@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include <keel/math/log_softmax.hpp>
-#include <keel/ops/layer_call.hpp>
+#include <keel/math/detail/layers/log_softmax.hpp>
+#include <keel/ops/detail/layer_call.hpp>
 
 // On CUDA these functions only enqueue, allocate nothing and can be captured.
 namespace keel {

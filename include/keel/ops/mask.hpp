@@ -7,8 +7,8 @@
 #include <span>
 #include <string_view>
 
-#include <keel/math/key_mask.hpp>
-#include <keel/ops/layer_call.hpp>
+#include <keel/math/detail/layers/key_mask.hpp>
+#include <keel/ops/detail/layer_call.hpp>
 
 namespace keel {
 

@@ -7,7 +7,7 @@
 #include <type_traits>
 
 #include <keel/math/norm.hpp>
-#include <keel/ops/layer_call.hpp>
+#include <keel/ops/detail/layer_call.hpp>
 
 // On CUDA these functions only enqueue. They can be captured, the backward ones if given a
 // workspace.

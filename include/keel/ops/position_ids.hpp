@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include <keel/math/position_ids.hpp>
+#include <keel/math/detail/layers/position_ids.hpp>
 #include <keel/ops/mask.hpp>
 
 namespace keel {

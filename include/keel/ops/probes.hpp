@@ -10,9 +10,9 @@
 #include <string_view>
 #include <vector>
 
-#include <keel/core/memory.hpp>
-#include <keel/core/step_record.hpp>
-#include <keel/math/stats.hpp>
+#include <keel/core/detail/memory.hpp>
+#include <keel/core/detail/step_record.hpp>
+#include <keel/math/detail/step/stats.hpp>
 #include <keel/ops/ranges.hpp>
 
 namespace keel {
@@ -229,7 +229,7 @@ struct ProbeAccess {
   static std::size_t bytes(std::int64_t capacity) { return Probes<B>::bytes(capacity); }
 
   /// Says which micro-batch the calls belong to, or with -1 that they must not stop a step.
-  static void attend(Probes<B>& probes, std::int64_t batch) { probes.batch_ = batch; }
+  static void set_micro_batch(Probes<B>& probes, std::int64_t batch) { probes.batch_ = batch; }
 };
 
 }  // namespace detail

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include <keel/math/softmax.hpp>
+#include <keel/math/detail/layers/softmax.hpp>
 #include <keel/ops/mask.hpp>
 
 // On CUDA these functions only enqueue, allocate nothing and can be captured.

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include <keel/math/transfer.hpp>
+#include <keel/math/detail/step/transfer.hpp>
 #include <keel/ops/call.hpp>
 
 // On CUDA these functions only enqueue. The flat forms allocate nothing and can be captured.

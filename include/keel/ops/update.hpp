@@ -58,10 +58,11 @@ struct DirectUpdate {
 
   template <BodyLoop Loop>
   KEEL_HD KEEL_INLINE void operator()(Segment const& segment, Loop const& loop) const {
-    update_segment<Rule, State, W, G>(segment, coefficients, multiplier,
-                                      Noise::of({options.seed, options.generator}, options.step,
-                                                static_cast<std::uint64_t>(segment.tensor), 0),
-                                      options.zero_grads, loop);
+    update_segment<Rule, State, W, G>(
+        segment, coefficients, multiplier,
+        RoundingRng::of({options.seed, options.generator}, options.step,
+                        static_cast<std::uint64_t>(segment.tensor), 0),
+        options.zero_grads, loop);
   }
 };
 
@@ -94,7 +95,7 @@ Segment checked_segment(CallCheck<B>& check, std::size_t index,
 template <Backend B, UpdateRule Rule, Element W, Element G, StatePolicy State>
 void run_update(Device<B> const& device, Rule const& rule,
                 std::span<UpdateTensor<W, G, State> const> tensors, UpdateOptions options,
-                Tally* tally) {
+                ElementSummary* summary) {
   validate(rule);
   check_at_least("UpdateOptions.step", options.step, 1);
   check_coefficient("UpdateOptions.grad_multiplier", options.grad_multiplier);
@@ -109,7 +110,7 @@ void run_update(Device<B> const& device, Rule const& rule,
   DirectUpdate<Rule, Native<W>, Native<G>, State> const op{
       rule.prepare({rule.lr, options.step, true}), Multiplier::of(options.grad_multiplier),
       options};
-  device.elementwise(CallTable(device, std::span(segments)).get(), op, tally);
+  device.elementwise(CallTable(device, std::span(segments)).get(), op, summary);
 }
 
 template <Element W, Element G, StatePolicy State>
@@ -137,11 +138,11 @@ UpdateResult update(B backend, Rule const& rule, Tensors const& tensors,
                     UpdateOptions options = {}) {
   using namespace detail;
   Device<B> const device(backend);
-  Results<B, Tally> const result(device);
+  Results<B, ElementSummary> const result(device);
   run_update(device, rule, as_list(tensors), options, result.get());
-  Tally const tally = fetch(device, result.get());
-  return {static_cast<std::int64_t>(tally.saturated), static_cast<std::int64_t>(tally.rejected),
-          tally.first_rejected ? tally.first_rejected.position() : -1};
+  ElementSummary const summary = fetch(device, result.get());
+  return {static_cast<std::int64_t>(summary.saturated), static_cast<std::int64_t>(summary.rejected),
+          summary.first_rejected ? summary.first_rejected.position() : -1};
 }
 
 /// `update` without the counts, so that on CUDA it only enqueues.

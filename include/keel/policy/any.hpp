@@ -6,7 +6,7 @@
 #include <string>
 
 #include <keel/policy/any_scale.hpp>
-#include <keel/policy/describe.hpp>
+#include <keel/policy/detail/describe.hpp>
 #include <keel/policy/peer_schedules.hpp>
 #include <keel/policy/plan.hpp>
 

@@ -3,7 +3,7 @@
 #include <concepts>
 #include <type_traits>
 
-#include <keel/core/error.hpp>
+#include <keel/core/detail/error.hpp>
 #include <keel/math/scalar.hpp>
 #include <keel/policy/facts.hpp>
 

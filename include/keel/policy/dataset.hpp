@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include <keel/core/error.hpp>
-#include <keel/core/random.hpp>
+#include <keel/core/detail/error.hpp>
+#include <keel/core/detail/random.hpp>
 
 namespace keel {
 

@@ -7,7 +7,7 @@
 
 #include <keel/core/cause.hpp>
 #include <keel/math/scalar.hpp>
-#include <keel/policy/counters.hpp>
+#include <keel/policy/detail/counters.hpp>
 
 namespace keel {
 

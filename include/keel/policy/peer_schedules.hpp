@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include <keel/policy/lines.hpp>
+#include <keel/policy/detail/lines.hpp>
 #include <keel/policy/schedule.hpp>
 
 // Schedules that follow other trainers' update for update, oddities included.

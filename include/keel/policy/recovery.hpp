@@ -5,7 +5,7 @@
 #include <string>
 
 #include <keel/core/report.hpp>
-#include <keel/policy/lines.hpp>
+#include <keel/policy/detail/lines.hpp>
 
 namespace keel {
 

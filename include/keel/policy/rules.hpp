@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include <keel/core/error.hpp>
+#include <keel/core/detail/error.hpp>
 #include <keel/math/elementary.hpp>
 #include <keel/math/update.hpp>
 

@@ -4,8 +4,8 @@
 #include <string>
 #include <string_view>
 
-#include <keel/policy/lines.hpp>
-#include <keel/policy/stepped_scale.hpp>
+#include <keel/policy/detail/lines.hpp>
+#include <keel/policy/detail/stepped_scale.hpp>
 
 namespace keel {
 

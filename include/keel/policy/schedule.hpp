@@ -5,7 +5,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include <keel/core/error.hpp>
+#include <keel/core/detail/error.hpp>
 #include <keel/math/elementary.hpp>
 
 namespace keel {

@@ -6,7 +6,7 @@
 #include <type_traits>
 
 #include <keel/math/update.hpp>
-#include <keel/policy/lines.hpp>
+#include <keel/policy/detail/lines.hpp>
 
 // In each policy an fp32 weight is its own master.
 namespace keel {
@@ -27,7 +27,7 @@ struct Fp32Slots {
 
   template <ElementAccess Io>
   KEEL_HD KEEL_INLINE static void store_slot(Io io, Slot* slot, typename Io::Value value,
-                                             Noise /*noise*/) {
+                                             RoundingRng /*rng*/) {
     io.store(slot, value);
   }
 };
@@ -63,7 +63,7 @@ struct Fp32State : detail::Fp32Slots {
   KEEL_HD KEEL_INLINE static void store_weight(Io io, W* weights, Master<W>* master,
                                                typename Io::Value value,
                                                typename Io::Value in_range,
-                                               detail::Noise /*noise*/) {
+                                               detail::RoundingRng /*rng*/) {
     if constexpr (!std::same_as<W, float>) io.store(master, value);
     io.store_finite(weights, in_range);
   }
@@ -92,7 +92,7 @@ struct RemainderState : detail::Fp32Slots {
   KEEL_HD KEEL_INLINE static void store_weight(Io io, W* weights, Master<W>* master,
                                                typename Io::Value /*value*/,
                                                typename Io::Value in_range,
-                                               detail::Noise /*noise*/) {
+                                               detail::RoundingRng /*rng*/) {
     if constexpr (std::same_as<W, bfloat16>) {
       detail::store_with_remainder(io, weights, master, in_range);
     } else {
@@ -128,9 +128,10 @@ struct StochasticState {
   template <detail::ElementAccess Io, Element W>
   KEEL_HD KEEL_INLINE static void store_weight(Io io, W* weights, void* /*master*/,
                                                typename Io::Value /*value*/,
-                                               typename Io::Value in_range, detail::Noise noise) {
+                                               typename Io::Value in_range,
+                                               detail::RoundingRng rng) {
     if constexpr (std::same_as<W, bfloat16>) {
-      detail::store_stochastically(io, weights, in_range, noise);
+      detail::store_stochastically(io, weights, in_range, rng);
     } else {
       io.store(weights, in_range);
     }
@@ -143,8 +144,8 @@ struct StochasticState {
 
   template <detail::ElementAccess Io>
   KEEL_HD KEEL_INLINE static void store_slot(Io io, Slot* slot, typename Io::Value value,
-                                             detail::Noise noise) {
-    detail::store_stochastically(io, slot, value, noise);
+                                             detail::RoundingRng rng) {
+    detail::store_stochastically(io, slot, value, rng);
   }
 };
 

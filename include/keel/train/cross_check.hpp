@@ -9,7 +9,7 @@
 #include <vector>
 
 #include <keel/cpu/backend.hpp>
-#include <keel/train/step_state.hpp>
+#include <keel/train/detail/state/step_state.hpp>
 
 namespace keel {
 
@@ -95,9 +95,9 @@ class Reference {
     compare("lr", ours.lr, plain.lr);
     compare("next_loss_scale", ours.next_loss_scale, plain.next_loss_scale);
     for (std::size_t i = 0; i < live.segments().size(); ++i) {
-      Share const a = share_of<P>(live.segments()[i], live.tensors());
-      Share const b = share_of<P>(step_.segments()[i], live.tensors());
-      auto const compare_array = [&](std::string field, ShareArray own, ShareArray expected) {
+      TensorSlice const a = slice_of<P>(live.segments()[i], live.tensors());
+      TensorSlice const b = slice_of<P>(step_.segments()[i], live.tensors());
+      auto const compare_array = [&](std::string field, TypedArray own, TypedArray expected) {
         Difference difference{live.tensors().all()[a.tensor].name, std::move(field), -1, 0};
         if (own.data != nullptr)
           compare_elements(live.device(), own, expected, a.count, difference);
@@ -141,14 +141,14 @@ class Reference {
     return segments;
   }
 
-  static std::uint32_t bits_at(ShareArray array, std::int64_t i) {
+  static std::uint32_t bits_at(TypedArray array, std::int64_t i) {
     if (array.type == DType::f32) return load_bits(static_cast<float const*>(array.data) + i);
     return array.type == DType::f16 ? load_bits(static_cast<half const*>(array.data) + i)
                                     : load_bits(static_cast<bfloat16 const*>(array.data) + i);
   }
 
   template <Backend B>
-  static void compare_elements(Device<B> const& device, ShareArray own, ShareArray expected,
+  static void compare_elements(Device<B> const& device, TypedArray own, TypedArray expected,
                                std::int64_t count, Difference& difference) {
     std::vector<float> copy = words_of(device, own.data, count * size_of(own.type));
     own.data = copy.data();

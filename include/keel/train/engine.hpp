@@ -12,8 +12,8 @@
 
 #include <keel/comm/single_rank.hpp>
 #include <keel/train/cross_check.hpp>
+#include <keel/train/detail/state/engine_state.hpp>
 #include <keel/train/engine_memory.hpp>
-#include <keel/train/engine_state.hpp>
 
 namespace keel {
 
@@ -63,7 +63,7 @@ class Engine {
                       plan.world);
                 });
               };
-              extras_.build(parts.shards.link.main(), &parts.ledger.own()->probe,
+              extras_.build(parts.shards.comm.main(), &parts.records.own()->probe,
                             parts.updater.loss_scale_ptr(), bytes, settings...);
               return Extras::signature(settings...);
             })) {}
@@ -92,7 +92,7 @@ class Engine {
 
   /// Starts a pass. `tokens` is the number of terms in its mean loss; with none, it is left out.
   Pass begin(MicroBatch const& batch, std::int64_t tokens) {
-    extras_.attend(tokens > 0 ? batch.index : -1);
+    extras_.set_micro_batch(tokens > 0 ? batch.index : -1);
     return core_->begin(batch, tokens);
   }
 
@@ -163,25 +163,25 @@ class Engine {
   Evaluation evaluate(std::int64_t batches, Forward forward) {
     core_->require_between_steps("evaluate");
     core_->require_values("evaluate");
-    extras_.attend(-1);
-    auto& [shards, ledger, store, runner, updater] = core_->parts();
-    std::vector<std::int64_t> const counts = shards.link.host_all_gather(batches);
+    extras_.set_micro_batch(-1);
+    auto& [shards, records, store, runner, updater] = core_->parts();
+    std::vector<std::int64_t> const counts = shards.comm.host_all_gather(batches);
     detail::check_at_least("the number of evaluation batches", std::ranges::min(counts), 0);
-    shards.link.main().zero(ledger.evaluation(), sizeof(detail::LossRecord));
+    shards.comm.main().zero(records.evaluation(), sizeof(detail::LossRecord));
     for (std::int64_t i = 0, rounds = std::ranges::max(counts); i < rounds; ++i) {
       runner.begin_evaluation();
       if (i < batches) {
         Pass pass(runner, updater.loss_scale_ptr(), false);
         BatchLoss const result = forward(i, pass);
         detail::check_at_least("an evaluation batch's tokens", result.tokens, 0);
-        result.loss.check(shards.link.main(), "the loss");
-        ledger.add_loss(ledger.evaluation(), result.loss, result.tokens, 0, 0);
+        result.loss.check(shards.comm.main(), "the loss");
+        records.add_loss(records.evaluation(), result.loss, result.tokens, 0, 0);
       }
       runner.end_evaluation();
     }
     detail::LossRecord total{};
     for (auto const& part :
-         shards.link.host_all_gather(detail::fetch(shards.link.main(), ledger.evaluation()))) {
+         shards.comm.host_all_gather(detail::fetch(shards.comm.main(), records.evaluation()))) {
       total.merge(part);
     }
     return {total.mean(), static_cast<std::int64_t>(total.tokens)};
@@ -189,10 +189,10 @@ class Engine {
 
   // Where the run is. These do not wait.
 
-  [[nodiscard]] int rank() const { return core_->link().rank(); }
+  [[nodiscard]] int rank() const { return core_->comm().rank(); }
 
   /// The number of ranks.
-  [[nodiscard]] int world() const { return core_->link().world(); }
+  [[nodiscard]] int world() const { return core_->comm().world(); }
 
   /// Steps taken, applied or not.
   [[nodiscard]] std::int64_t attempts() const { return core_->attempts(); }
@@ -251,7 +251,7 @@ class Engine {
 
   /// As `Optimizer::set_lr`. Give every rank the same value.
   void set_lr(Number lr) {
-    lr.check(core_->link().main(), "set_lr's rate");
+    lr.check(core_->comm().main(), "set_lr's rate");
     updater().set_rate(lr);
   }
 
@@ -262,7 +262,7 @@ class Engine {
 
  private:
   [[nodiscard]] auto& updater() const { return core_->parts().updater; }
-  [[nodiscard]] detail::Shards<B> const& shards() const { return core_->parts().shards; }
+  [[nodiscard]] detail::ShardedModel<B> const& shards() const { return core_->parts().shards; }
 
   friend std::unique_ptr<detail::RunState> run_state(Engine& engine) {
     engine.core_->require_between_steps("saving or loading");

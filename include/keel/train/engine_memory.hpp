@@ -3,9 +3,9 @@
 #include <cstddef>
 #include <vector>
 
-#include <keel/train/engine_settings.hpp>
-#include <keel/train/extras.hpp>
-#include <keel/train/updater.hpp>
+#include <keel/train/detail/engine/engine_settings.hpp>
+#include <keel/train/detail/engine/updater.hpp>
+#include <keel/train/detail/step/extras.hpp>
 
 namespace keel {
 
@@ -30,14 +30,15 @@ EngineMemory engine_memory(Parameters<T> const& params, int world, int rank,
   ShardLayout const layout(tensors, world, plan.bucket_elements);
   Arena device;
   Arena host;
-  ShardArrays const arrays(device, host, tensors, layout, plan);
+  ShardBuffers const arrays(device, host, tensors, layout, plan);
   GroupTable const groups(tensors, checked.policies.rule, checked.policies.groups);
   std::vector<Segment> const segments = arrays.segments(tensors, layout, plan);
   std::size_t const state = StepLayout<Native<T>, Resolved>::bytes(groups, segments);
   std::size_t const snapshots =
       Extras<Cpu, Settings...>::snapshots(settings...) *
       snapshot_bytes<Native<T>, Resolved>(segments, tensors, groups, plan.stage == 0, rank, world);
-  return {device.used() + Link<Cpu>::relay_bytes(world) + Ledger<Cpu>::bytes(world) +
+  return {device.used() + ProcessGroup<Cpu>::relay_bytes(world) +
+              RecordExchange<Cpu>::bytes(world) +
               Extras<Cpu, Settings...>::device_bytes(settings...) + (plan.offload ? 0 : state),
           host.used() + Updater<Cpu, Native<T>, Resolved>::mail_bytes(tensors.all().size()) +
               snapshots + (plan.offload ? state : 0)};

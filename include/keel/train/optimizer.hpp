@@ -9,8 +9,8 @@
 #include <vector>
 
 #include <keel/train/cross_check.hpp>
-#include <keel/train/extras.hpp>
-#include <keel/train/peers.hpp>
+#include <keel/train/detail/step/extras.hpp>
+#include <keel/train/detail/step/peers.hpp>
 
 namespace keel {
 
@@ -201,7 +201,7 @@ class Optimizer {
     if constexpr (Extras::recovers) {
       if (!extras_.rescuer().enabled() || settled().outcome.fatal) return take_step();
       auto const state = [&] { return run_state(*this); };
-      if constexpr (shared) extras_.rescuer().agree_on_loads(step_, peers_->link());
+      if constexpr (shared) extras_.rescuer().agree_on_loads(step_, peers_->comm());
       extras_.rescuer().before_step(step_, state);
       take_step();
       detail::Progress<Resolved> now = settled();
@@ -215,7 +215,7 @@ class Optimizer {
   [[nodiscard]] detail::Progress<Resolved> settled() const {
     detail::Progress<Resolved> progress = step_.progress();
     if constexpr (shared) {
-      peers_->link().check();
+      peers_->comm().check();
     } else {
       progress.settle();
     }
@@ -223,10 +223,10 @@ class Optimizer {
   }
 
   friend std::unique_ptr<detail::RunState> run_state(Optimizer& opt) {
-    detail::Link<B>* link = nullptr;
-    if constexpr (shared) link = &opt.peers_->link();
+    detail::ProcessGroup<B>* comm = nullptr;
+    if constexpr (shared) comm = &opt.peers_->comm();
     return std::make_unique<detail::StepState<B, B, detail::Native<T>, Resolved>>(
-        opt.step_.device(), link, opt.step_);
+        opt.step_.device(), comm, opt.step_);
   }
 
   static void check_memory(detail::Device<B> const& device, detail::TensorList const& tensors) {
@@ -238,7 +238,7 @@ class Optimizer {
   }
 
   [[nodiscard]] int rank() const {
-    if constexpr (shared) return peers_->link().rank();
+    if constexpr (shared) return peers_->comm().rank();
     return -1;
   }
 
@@ -294,7 +294,7 @@ class Optimizer {
   [[nodiscard]] std::vector<float> copy_out(detail::Segment const& segment,
                                             detail::Field field) const {
     std::vector<float> values(static_cast<std::size_t>(segment.count));
-    read_field(step_.device(), step_.share(segment), field, values);
+    read_field(step_.device(), step_.slice(segment), field, values);
     return values;
   }
 

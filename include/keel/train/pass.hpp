@@ -5,7 +5,7 @@
 #include <utility>
 
 #include <keel/core/parameters.hpp>
-#include <keel/policy/decide.hpp>
+#include <keel/policy/detail/decide.hpp>
 
 namespace keel {
 namespace detail {
@@ -29,7 +29,7 @@ class PassDriver {
 
 /// The accessors of a pass and of its scopes. They give the root unit's tensors and the open
 /// unit's.
-class Lender {
+class TensorAccess {
  public:
   /// A tensor's weights, until its unit's scope ends.
   template <Element T>
@@ -56,12 +56,12 @@ class Lender {
     return grad(Param<T>{driver_->index_of(name)});
   }
 
-  Lender(Lender const&) = delete;
-  Lender& operator=(Lender const&) = delete;
+  TensorAccess(TensorAccess const&) = delete;
+  TensorAccess& operator=(TensorAccess const&) = delete;
 
  protected:
-  explicit Lender(PassDriver& driver) : driver_(&driver) {}
-  ~Lender() = default;
+  explicit TensorAccess(PassDriver& driver) : driver_(&driver) {}
+  ~TensorAccess() = default;
 
   PassDriver* driver_;
 };
@@ -69,24 +69,24 @@ class Lender {
 }  // namespace detail
 
 /// Lends a unit's tensors for as long as it lives. On CUDA, queue their use on the engine's stream.
-class [[nodiscard]] UnitScope : public detail::Lender {
+class [[nodiscard]] UnitScope : public detail::TensorAccess {
  public:
   ~UnitScope() { driver_->close(); }
 
  private:
   friend class Pass;
-  using Lender::Lender;
+  using TensorAccess::TensorAccess;
 };
 
 /// One micro-batch's forward and backward pass, or an evaluation's forward pass.
 ///
 /// Units open one at a time, in declared order and then in reverse; any may be left out. The root
 /// unit is open throughout.
-class [[nodiscard]] Pass : public detail::Lender {
+class [[nodiscard]] Pass : public detail::TensorAccess {
  public:
   /// For the engine: a pass comes from `Engine::begin` or `Engine::evaluate`.
   Pass(detail::PassDriver& driver, float const* loss_scale, bool training)
-      : Lender(driver), loss_scale_(loss_scale), training_(training) {}
+      : TensorAccess(driver), loss_scale_(loss_scale), training_(training) {}
 
   /// Lends a unit's weights. Inside that unit's backward scope it may be opened again, to
   /// recompute.

@@ -3,7 +3,7 @@
 #include <concepts>
 #include <memory>
 
-#include <keel/train/run_state.hpp>
+#include <keel/train/detail/state/run_state.hpp>
 
 namespace keel {
 

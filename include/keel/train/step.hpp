@@ -12,11 +12,11 @@
 #include <vector>
 
 #include <keel/core/explain.hpp>
-#include <keel/policy/decide_shared.hpp>
-#include <keel/train/masters.hpp>
-#include <keel/train/share_values.hpp>
-#include <keel/train/signature.hpp>
-#include <keel/train/step_layout.hpp>
+#include <keel/policy/detail/decide_shared.hpp>
+#include <keel/train/detail/state/slice_values.hpp>
+#include <keel/train/detail/step/masters.hpp>
+#include <keel/train/detail/step/signature.hpp>
+#include <keel/train/detail/step/step_layout.hpp>
 
 namespace keel {
 
@@ -111,8 +111,8 @@ class Step {
   /// Only `rank`, if it is given, knows the names of its tensors.
   [[nodiscard]] StepReport describe(Progress<P> const& progress, int rank = -1) const {
     StepReport report{progress.outcome};
-    report.saturated = static_cast<std::int64_t>(progress.tally.saturated);
-    report.rejected = static_cast<std::int64_t>(progress.tally.rejected);
+    report.saturated = static_cast<std::int64_t>(progress.summary.saturated);
+    report.rejected = static_cast<std::int64_t>(progress.summary.rejected);
     if (report.cause == Cause::none) return report;
     report.history = progress.history.list();
     if (progress.probe.batch) {
@@ -160,7 +160,7 @@ class Step {
     if (!cleared.halted()) return;
     cleared.outcome.fatal = false;
     cleared.outcome.skips_in_a_row = 0;
-    cleared.tally = {};
+    cleared.summary = {};
     set_progress(cleared);
   }
 
@@ -248,7 +248,9 @@ class Step {
     }
   }
 
-  [[nodiscard]] Share share(Segment const& segment) const { return share_of<P>(segment, tensors_); }
+  [[nodiscard]] TensorSlice slice(Segment const& segment) const {
+    return slice_of<P>(segment, tensors_);
+  }
 
   /// A tensor's first segment, or null if it has none. Segments must be in order of tensor.
   [[nodiscard]] Segment const* find_segment(std::size_t tensor) const {
@@ -265,7 +267,7 @@ class Step {
     return signature(policies()) + signature(groups_.named());
   }
 
-  [[nodiscard]] typename P::JudgeSet const& judges() const { return judges_; }
+  [[nodiscard]] typename P::DecisionSet const& judges() const { return judges_; }
   [[nodiscard]] std::span<Segment const> segments() const { return segments_; }
   [[nodiscard]] TensorList const& tensors() const { return tensors_; }
   [[nodiscard]] GroupTable<Rule> const& groups() const { return groups_; }
@@ -285,10 +287,10 @@ class Step {
   template <Element Grad>
   void update(Table<Segment> const& table) const {
     auto const phase = device_.phase("keel update");
-    DecidedUpdate<Rule, typename P::State, T, Grad> const op{
-        &layout_.control->decision, layout_.coefficients, layout_.settings, noise_source(state_),
-        options_.zero_grads};
-    device_.elementwise(table, op, &layout_.control->progress.tally);
+    DecidedUpdate<Rule, typename P::State, T, Grad> const op{&layout_.control->decision,
+                                                             layout_.coefficients, layout_.settings,
+                                                             rng_seed(state_), options_.zero_grads};
+    device_.elementwise(table, op, &layout_.control->progress.summary);
   }
 
   void refresh(Table<Segment> const& table) {
@@ -308,7 +310,7 @@ class Step {
   TensorList tensors_;
   std::vector<Segment> segments_;
   GroupTable<Rule> groups_;
-  typename P::JudgeSet judges_;
+  typename P::DecisionSet judges_;
   Options options_;
   typename P::State state_;
   bool has_user_rate_ = false;

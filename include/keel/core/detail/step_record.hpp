@@ -1,0 +1,130 @@
+#pragma once
+
+#include <cstdint>
+
+#include <keel/core/detail/record.hpp>
+
+namespace keel::detail {
+
+/// A weighted mean of losses that no order of its terms can change. All-zero bytes are empty.
+struct LossRecord {
+  ExactSum sum;
+  std::uint64_t tokens;
+  std::uint64_t samples;
+  std::uint64_t worst;  ///< 0 while every loss is finite; 1 after an infinity; 2 after a NaN.
+  Leader highest;       ///< Losses that are not finite lead, and are equal.
+
+  /// A loss over no tokens is left out, whatever it is.
+  KEEL_HD void add(double loss, std::int64_t loss_tokens, std::int64_t loss_samples,
+                   std::int64_t batch) {
+    samples += static_cast<std::uint64_t>(loss_samples);
+    if (loss_tokens == 0) return;
+    tokens += static_cast<std::uint64_t>(loss_tokens);
+    // Past a float's range a loss counts as infinite, which keeps the sum within its own.
+    std::uint64_t const magnitude = opaque(bit_cast<std::uint64_t>(loss)) << 1;
+    if (magnitude < std::uint64_t{1023 + 128} << 53) {
+      sum.add(loss * static_cast<double>(loss_tokens));
+      // The bits of a float, turned so that they sort as its value does.
+      auto const bits = bit_cast<std::uint32_t>(static_cast<float>(loss));
+      highest.offer(loss < 0 ? ~bits : bits | ~magnitude_mask, batch);
+    } else {
+      highest.offer(~0U, batch);
+      worst = greatest<std::uint64_t>(worst, is_nan(loss) ? 2 : 1);
+    }
+  }
+
+  KEEL_HD void merge(LossRecord const& other) {
+    sum.merge(other.sum);
+    tokens += other.tokens;
+    samples += other.samples;
+    worst = greatest(worst, other.worst);
+    highest.word = greatest(highest.word, other.highest.word);
+  }
+
+  [[nodiscard]] KEEL_HD double mean() const {
+    if (worst != 0) return non_finite_double(worst == 2);
+    return tokens > 0 ? sum.value() / static_cast<double>(tokens) : 0;
+  }
+};
+
+/// A probe's name, which travels by value so that every rank can tell it.
+struct ProbeName {
+  static constexpr int longest = 63;
+
+  char text[longest + 1];
+};
+
+/// The first probe of a step that was not finite. All-zero bytes are none.
+struct ProbeFault {
+  Fault batch;  ///< The micro-batch, as its position.
+  std::int64_t index;
+  std::int64_t scaled;  ///< 1 if its values carry the loss scale.
+  ProbeName name;
+};
+
+/// All that a rank tells the others in a step. Its size depends on nothing.
+struct StepRecord {
+  GradRecord grads;
+  LossRecord loss;
+  ElementSummary last_update;  ///< So that no rank stops alone over a result that only it saw.
+  ElementSummary replica;      ///< Its `checksum` is of the weights that every rank holds, or 0.
+  ElementSummary pieces;  ///< Of the micro-batches' own gradients: the peak and the first fault.
+  ProbeFault probe;
+  std::uint64_t stop;
+};
+
+/// All ranks' records as one, and the lowest rank behind each finding, or -1.
+struct MergedRecord {
+  StepRecord total;
+  std::int32_t fault_rank;
+  std::int32_t peak_rank;
+  std::int32_t rejected_rank;
+  std::int32_t drifted_rank;
+  std::int32_t probe_rank;
+  std::int32_t world;
+};
+
+/// A back-end task that merges gathered records, one independent part in each call of `each`.
+struct MergeTask {
+  static constexpr int parts = GradRecord::parts + 2;
+
+  StepRecord const* records;
+  std::int32_t world;
+  MergedRecord* merged;
+
+  KEEL_HD void once() const { *merged = {{}, -1, -1, -1, -1, -1, world}; }
+
+  KEEL_HD void each(std::int64_t part) const {
+    for (std::int32_t rank = 0; rank < world; ++rank) {
+      if (part < GradRecord::parts) {
+        merged->total.grads.merge_part(records[rank].grads, static_cast<int>(part));
+      } else if (part == GradRecord::parts) {
+        merged->total.loss.merge(records[rank].loss);
+      } else {
+        note(rank);
+      }
+    }
+  }
+
+ private:
+  KEEL_HD void note(std::int32_t rank) const {
+    StepRecord const& record = records[rank];
+    auto const leader = [&](std::int32_t& best, auto key) {
+      if (key(record) > (best < 0 ? 0 : key(records[best]))) best = rank;
+    };
+    leader(merged->fault_rank, [](StepRecord const& r) { return r.grads.first_fault.word; });
+    leader(merged->peak_rank, [](StepRecord const& r) { return r.grads.peak(); });
+    leader(merged->rejected_rank,
+           [](StepRecord const& r) { return r.last_update.first_rejected.word; });
+    leader(merged->probe_rank, [](StepRecord const& r) { return r.probe.batch.word; });
+    if (merged->probe_rank == rank) merged->total.probe = record.probe;
+    if (merged->drifted_rank < 0 && record.replica.checksum != records[0].replica.checksum) {
+      merged->drifted_rank = rank;
+    }
+    merged->total.last_update.merge(record.last_update);
+    merged->total.pieces.merge(record.pieces);
+    merged->total.stop |= record.stop;
+  }
+};
+
+}  // namespace keel::detail

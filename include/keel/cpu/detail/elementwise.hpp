@@ -1,0 +1,106 @@
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include <keel/cpu/detail/simd/dispatch.hpp>
+#include <keel/cpu/detail/simd/even_odd.hpp>
+#include <keel/cpu/detail/simd/prefetch.hpp>
+#include <keel/math/access.hpp>
+
+namespace keel::detail {
+
+/// Out of line, so that the rare path is compiled once and not once an instruction set.
+template <Body B>
+[[gnu::noinline]] void run_one_by_one(B const& body, std::int64_t begin, std::int64_t end,
+                                      ElementSummary& summary) {
+  for (std::int64_t i = begin; i < end; ++i) body.one(Access<Scalar>{i}, summary);
+}
+
+template <Body B>
+struct ElementTask {
+  B const& body;
+  std::int64_t begin;
+  std::int64_t end;
+  ElementSummary& summary;
+
+  void operator()(Scalar /*set*/) const { run_one_by_one(body, begin, end, summary); }
+
+  /// Starts the next two registers before it commits the last two. Otherwise a commit's
+  /// instructions clog the processor's scheduler as they wait for a root and a quotient.
+  template <InstructionSet A>
+  KEEL_INLINE void operator()(A /*set*/) const {
+    B const local = body;  // No store can alias a copy, so it stays in registers.
+    constexpr std::int64_t width = A::width;
+    std::int64_t const last = end;
+    std::int64_t i = begin;
+    if (last - i < width) return run_one_by_one(body, i, last, summary);
+    constexpr bool even_odd =
+        MovesPairs<A> && requires { requires decltype(local.arrays())::all_bf16; };
+    if constexpr (even_odd) {
+      // Rounding gives the scheduler work enough, and a second pair would spill registers.
+      for (; last - i >= 3 * width; i += 2 * width) run_register(local, First<EvenOdd<A>>{i});
+    }
+    while (i < last) {
+      // Whole pairs, which leave enough for the tail to be a pair too, of registers that overlap.
+      std::int64_t const left = last - i;
+      std::int64_t const gap = left >= 3 * width ? width : left > 2 * width ? 0 : left - width;
+      // No struct holds a pair, because g++ would keep that in memory.
+      auto a = local.compute(First<A>{i});
+      auto b = local.compute(Second<A>{i + gap});
+      for (; !even_odd && last - i >= 5 * width; i += 2 * width) {
+        auto next_a = local.compute(First<A>{i + 2 * width});
+        auto next_b = local.compute(Second<A>{i + 3 * width});
+        commit_pair<A>(local, i, width, a, b);
+        a = next_a;
+        b = next_b;
+      }
+      commit_pair<A>(local, i, gap, a, b);
+      i += gap + width;
+    }
+  }
+
+ private:
+  template <InstructionSet A>
+  using First = Access<Prefetching<A>>;
+
+  /// Two AVX2 or NEON registers are within a cache line's length, so one prefetch serves both.
+  template <InstructionSet A>
+  using Second = Access<std::conditional_t<(A::width > 8), Prefetching<A>, A>>;
+
+  template <InstructionSet A>
+  KEEL_INLINE void run_register(B const& local, Access<A> io) const {
+    auto const pending = local.compute(io);
+    if (!local.accepts(pending)) [[unlikely]]
+      return run_one_by_one(body, io.index, io.index + A::width, summary);
+    commit(local, io, pending, summary);
+  }
+
+  /// Registers may overlap, so if either is refused both are done again, element by element.
+  template <InstructionSet A, std::copyable Pending, std::copyable Other>
+  KEEL_INLINE void commit_pair(B const& local, std::int64_t i, std::int64_t gap, Pending const& a,
+                               Other const& b) const {
+    // Opaque, so that there is one branch.
+    if (opaque(unsigned{local.accepts(a)} & unsigned{local.accepts(b)}) == 0) [[unlikely]]
+      return run_one_by_one(body, i, i + gap + A::width, summary);
+    commit(local, First<A>{i}, a, summary);
+    commit(local, Second<A>{i + gap}, b, summary);
+  }
+};
+
+/// Runs a body over elements [begin, end) of its row.
+struct CpuLoop {
+  using is_body_loop = void;
+
+  Isa isa;
+  std::int64_t begin;
+  std::int64_t end;
+  ElementSummary& summary;
+
+  template <Body B>
+  void operator()(B const& body) const {
+    dispatch(isa, ElementTask<B>{body, begin, end, summary});
+  }
+};
+
+}  // namespace keel::detail

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <keel/math/update.hpp>
+#include <keel/policy/detail/decide.hpp>
+
+// Shared code turns nvcc's execution-space check off, and a policy without KEEL_HD would then
+// compile to an empty kernel. These functions make each policy call from device-only code, where it
+// is an error. They are instantiated, never run.
+namespace keel::detail {
+
+template <UpdateRule Rule>
+__device__ void this_rule_needs_KEEL_HD(Rule const& rule, Lanes<Scalar>& value) {
+  Rule::apply(rule.prepare(RuleStep{}), value, value, &value);
+}
+
+template <OverflowDetector D>
+__device__ Cause this_detector_needs_KEEL_HD(D const& detector, typename D::State& state,
+                                             StepFacts const& facts) {
+  if constexpr (requires { typename D::Others; }) {
+    this_detector_needs_KEEL_HD(detector.first, state.first, facts);
+    this_detector_needs_KEEL_HD(detector.others, state.others, facts);
+  }
+  return Finding(detector.inspect(state, facts)).cause;
+}
+
+template <PolicySet P>
+__device__ double this_policy_needs_KEEL_HD(typename P::DecisionSet const& judges,
+                                            Progress<P>& state, StepFacts const& facts) {
+  judges.scale.observe(state.scale, facts,
+                       this_detector_needs_KEEL_HD(judges.detector, state.detector, facts));
+  if constexpr (requires { judges.scale.exhausted(state.scale); }) {
+    if (judges.scale.exhausted(state.scale)) return 0;
+  }
+  return judges.scale.scale(state.scale) * judges.clip.clip_factor(facts) *
+         judges.schedule.rate_factor(facts.updates);
+}
+
+/// Kernels call this with their operation or task.
+template <class Work>
+  requires std::is_trivially_copyable_v<Work>
+__device__ KEEL_INLINE void require_device_policies(Work const& /*work*/) {
+  if constexpr (requires { typename Work::rule_type; }) {
+    static_cast<void>(&this_rule_needs_KEEL_HD<typename Work::rule_type>);
+  }
+  if constexpr (requires { typename Work::policies_type; }) {
+    static_cast<void>(&this_policy_needs_KEEL_HD<typename Work::policies_type>);
+  }
+}
+
+}  // namespace keel::detail

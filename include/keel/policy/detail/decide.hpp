@@ -1,0 +1,176 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include <keel/core/number.hpp>
+#include <keel/math/detail/step/stats.hpp>
+#include <keel/policy/detail/progress.hpp>
+
+namespace keel::detail {
+
+/// All that a step keeps in the back end's memory, besides per-tensor state.
+template <PolicySet P>
+struct Control {
+  Progress<P> progress;
+  Number user_rate;
+  GradRecord record;  ///< Empty between steps.
+  ProbeFault probe;   ///< Of the coming step.
+  Decision decision;
+  double base_rate;    ///< The rate of tensors in no group, before the schedule.
+  double rate_factor;  ///< The schedule's.
+};
+
+KEEL_HD inline bool usable_rate(double rate) {
+  return math::is_finite(rate) && rate >= 0 && rate <= max_coefficient;
+}
+
+/// What is known of a step besides its gradients' record.
+struct Evidence {
+  double loss = 0;
+  bool has_loss = false;
+  ProbeFault const* probe = nullptr;
+  double weight = 1;          ///< What the gradients are to be divided by, besides the loss scale.
+  double max_stored = 0;      ///< Of the gradients as the model left them.
+  Cause cause = Cause::none;  ///< A verdict that is already settled.
+};
+
+/// Writes a verdict and its facts into the outcome, and advances the counters.
+KEEL_HD inline void conclude(Outcome& outcome, StepFacts const& facts, Finding const& finding) {
+  bool const apply = lets_through(finding.cause);
+  if (outcome.skips_in_a_row == 0 && outcome.action != Action::retry)
+    outcome.first_loss_scale = outcome.next_loss_scale;
+  outcome.tries = outcome.action == Action::retry ? outcome.tries + 1 : 1;
+  outcome.action = Action::none;
+  outcome.cause = finding.cause;
+  outcome.updated = apply;
+  outcome.attempts = facts.step;
+  outcome.updates += apply ? 1 : 0;
+  outcome.skips += apply ? 0 : 1;
+  outcome.skips_in_a_row = apply ? 0 : outcome.skips_in_a_row + 1;
+  outcome.has_loss = facts.has_loss;
+  outcome.loss = facts.loss;
+  outcome.non_finite = facts.non_finite;
+  outcome.zero_gradients = facts.non_finite == 0 && facts.max_grad == 0;
+  outcome.grad_norm = facts.grad_norm;
+  outcome.max_grad = facts.max_grad;
+  outcome.loss_scale = outcome.next_loss_scale;
+  outcome.usual = finding.usual;
+  outcome.adopted = finding.adopted;
+  if (apply) outcome.rising_since = finding.rising_since;
+  if (finding.cause == Cause::divergence)
+    outcome.diverged_at = finding.rising_since > 0 ? finding.rising_since : facts.step;
+}
+
+/// Reaches a step's verdict and advances the policies. It is a function of its arguments alone.
+KEEL_DETAIL_ANY_SPACE
+template <PolicySet P>
+KEEL_HD KEEL_INLINE void decide(typename P::DecisionSet const& judges, std::int64_t skip_budget,
+                                GradRecord const& record, Evidence evidence, Control<P>& control) {
+  Progress<P>& progress = control.progress;
+  Outcome& outcome = progress.outcome;
+
+  StepFacts facts;
+  facts.loss = evidence.loss;
+  facts.has_loss = evidence.has_loss;
+  facts.loss_scale = outcome.next_loss_scale;
+  double const divisor = facts.loss_scale * evidence.weight;
+  facts.grad_norm = norm_of(record) / divisor;
+  facts.max_grad = record.max_abs() / divisor;
+  facts.non_finite = static_cast<std::int64_t>(record.non_finite);
+  facts.updates = outcome.updates;
+  facts.step = progress.finished() + 1;
+  facts.max_stored = evidence.max_stored;
+
+  control.rate_factor = judges.schedule.rate_factor(facts.updates) * outcome.rate_cut;
+  double const rate = control.base_rate * control.rate_factor;
+  Cause cause = evidence.cause;
+  if (cause == Cause::none)
+    cause = usable_rate(rate) && usable_rate(control.rate_factor) ? NonFinite::inspect({}, facts)
+                                                                  : Cause::invalid_rate;
+  if (cause == Cause::none && evidence.probe->batch) {
+    // A gradient that reaches no weight can overflow alone, and would do so again at this scale.
+    bool const magnified = evidence.probe->scaled != 0 && facts.loss_scale > 1;
+    cause = magnified ? Cause::scale_too_high : Cause::non_finite_probe;
+  }
+  double clip = cause == Cause::none ? judges.clip.clip_factor(facts) : 1.0;
+  if (clip < 0) clip = 0;  // A negative factor would climb the loss.
+  if (cause == Cause::none &&
+      (!math::is_finite(clip) || facts.max_grad * clip > max_gradient<typename P::Rule>())) {
+    cause = Cause::gradient_too_large;
+  }
+  // Last, so that the detector learns only from steps which nothing else would skip.
+  Finding finding = cause;
+  if (cause == Cause::none) finding = judges.detector.inspect(progress.detector, facts);
+  outcome.underflow = facts.non_finite == 0 && record.underflows(evidence.weight);
+  if (finding.cause == Cause::none && outcome.underflow) finding.cause = Cause::underflow;
+
+  bool const apply = lets_through(finding.cause);
+  judges.scale.observe(progress.scale, facts, apply ? Cause::none : finding.cause);
+  control.decision = {Multiplier::of(clip / divisor), apply, suspects_weights(finding.cause),
+                      facts.updates + 1};
+  progress.fault = record.first_fault;
+  progress.peak_tensor = record.peak_tensor();
+  progress.summary = {};
+  progress.probe = *evidence.probe;
+
+  conclude(outcome, facts, finding);
+  outcome.fatal = is_fatal(finding.cause) || outcome.skips_in_a_row >= skip_budget ||
+                  exhausted(judges.scale, progress.scale);
+  outcome.clip_factor = clip;
+  outcome.lr = rate;
+  progress.follow_scale(judges);
+  progress.history.add(outcome);
+}
+
+/// The middle of a step, as a task for a back end: the verdict, then each tensor's coefficients.
+template <PolicySet P>
+struct DecideTask {
+  using policies_type = P;
+  using Rule = typename P::Rule;
+
+  typename P::DecisionSet judges;
+  std::int64_t skip_budget;
+  Number loss;
+  Control<P>* control;
+  Rule const* groups;  ///< The first is for tensors in no group.
+  TensorSettings* tensors;
+  std::int64_t* steps;
+  typename Rule::Coefficients* coefficients;
+
+  KEEL_HD KEEL_INLINE void once() const {
+    if (control->progress.halted()) {
+      // The failing step's report stays, for the host to raise however late it looks.
+      control->decision = {};
+    } else {
+      judge(control->record,
+            {loss.read(), loss.given, &control->probe, 1, control->record.max_abs()});
+    }
+    control->record = {};
+    control->probe = {};
+  }
+
+  KEEL_DETAIL_ANY_SPACE
+  KEEL_HD KEEL_INLINE void each(std::int64_t tensor) const {
+    TensorSettings const settings = tensors[tensor];
+    if (!control->decision.apply || !settings.active) return;
+    Rule const& rule = groups[settings.group];
+    coefficients[tensor] =
+        rule.prepare({group_rate(rule.lr) * control->rate_factor, ++steps[tensor], settings.decay});
+  }
+
+ protected:
+  KEEL_HD KEEL_INLINE void judge(GradRecord const& record, Evidence evidence) const {
+    control->base_rate = control->user_rate.given ? control->user_rate.read() : groups[0].lr;
+    decide<P>(judges, skip_budget, record, evidence, *control);
+  }
+
+ private:
+  /// A rate that the user sets moves every group's in proportion.
+  [[nodiscard]] KEEL_HD double group_rate(double own) const {
+    if (own == groups[0].lr) return control->base_rate;
+    return control->user_rate.given ? own / groups[0].lr * control->base_rate : own;
+  }
+};
+
+}  // namespace keel::detail

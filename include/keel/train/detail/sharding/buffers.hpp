@@ -1,0 +1,249 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include <keel/math/detail/step/reduce.hpp>
+#include <keel/math/detail/step/repack.hpp>
+#include <keel/policy/sharding.hpp>
+#include <keel/train/detail/sharding/layout.hpp>
+#include <keel/train/detail/step/step_layout.hpp>
+
+namespace keel::detail {
+
+/// What a strategy comes to on one rank.
+struct ShardPlan : Sharding {
+  int world;
+  int rank;
+
+  /// One rank adds its micro-batches in order whichever reduction is asked for.
+  [[nodiscard]] bool ordered() const { return reduction == Reduction::ordered || world == 1; }
+
+  /// Whether a rank sums all its own gradients, so that ranks meet only once an update.
+  [[nodiscard]] bool sums_locally() const { return !ordered() && stage < 2 && !offload; }
+
+  /// The pieces whose state this rank holds.
+  [[nodiscard]] std::vector<Piece> held(Bucket const& bucket) const {
+    return stage == 0 ? bucket.pieces : ShardLayout::owned(bucket, rank);
+  }
+
+  /// The pieces whose declared weights this rank keeps between passes.
+  [[nodiscard]] std::vector<Piece> resident(Bucket const& bucket) const {
+    return stage < 3 ? bucket.pieces : held(bucket);
+  }
+};
+
+/// A bucket's array, or only this rank's slice of it.
+struct BucketView {
+  std::byte* data = nullptr;
+  DType type = DType::f32;
+  std::int64_t first = 0;  ///< The place in the bucket of the element at `data`.
+  std::int64_t count = 0;
+
+  [[nodiscard]] void* at(std::int64_t place) const {
+    return data != nullptr ? data + (place - first) * size_of(type) : nullptr;
+  }
+  [[nodiscard]] std::int64_t bytes() const { return count * size_of(type); }
+};
+
+/// A table that has its room, and the rows to put there.
+template <Row R>
+struct PlannedTable {
+  std::vector<R> rows;
+  Table<R> table;
+  TableStorage<R> storage;
+
+  PlannedTable() = default;
+  PlannedTable(Arena& arena, std::vector<R> list)
+      : rows(std::move(list)), table(number_rows(std::span(rows))), storage(arena, table) {}
+
+  template <Backend B>
+  void upload(Device<B> const& device) {
+    storage.fill(device, std::span<R const>(rows), table);
+  }
+};
+
+struct BucketArrays {
+  BucketView weights;      ///< Of declared tensors: whole, but under stage 3 a slice.
+  BucketView sums;         ///< The fp32 accumulator; on the host under offload.
+  BucketView device_sums;  ///< Where kernels add to it: the same, but under offload a staging copy.
+  BucketView host_weights;      ///< Under offload, what the host's update writes.
+  PlannedTable<Segment> owned;  ///< The slice's pieces of `device_sums`. Padding is in no row.
+  PlannedTable<BorrowedRow> user_weights;
+  PlannedTable<BorrowedRow> user_grads;
+};
+
+/// Where an engine's arrays lie, other than the optimizer's state. Given arenas with no base it
+/// only measures, so the estimate of an engine's memory is the code that lays it out.
+struct ShardBuffers {
+  std::vector<BucketArrays> buckets;
+  std::vector<std::byte*> strip_weights;
+  std::array<std::byte*, 3> lent_grads{};    ///< For the root, even units and odd units.
+  std::array<std::byte*, 3> lent_weights{};  ///< The same, under stage 3.
+  void* staging = nullptr;                   ///< A bucket as it is received or widened.
+  void* packed = nullptr;                    ///< A bucket of borrowed tensors.
+  float* tokens = nullptr;                   ///< Each rank's in this round, and then a 1.
+  float* own_usage = nullptr;                ///< By tensor: 1 if this rank gave it a gradient.
+  float* usage = nullptr;
+  float* loss_scale = nullptr;  ///< Under offload, the copy that kernels read.
+  /// The weights that every rank holds, if they are to be compared.
+  PlannedTable<Segment> replica;
+
+  ShardBuffers(Arena& device, Arena& host, TensorList const& tensors, ShardLayout const& layout,
+               ShardPlan const& plan)
+      : buckets(layout.buckets().size()) {
+    std::byte* const sum_staging = take_shared(device, layout, plan);
+    tokens = device.take<float>(plan.world + 1);
+    loss_scale = device.take<float>();
+    own_usage = device.take<float>(std::ssize(tensors.all()));
+    usage = device.take<float>(std::ssize(tensors.all()));
+    for (Strip const& strip : layout.strips()) take_strip(device, host, strip, layout, plan);
+    for (std::size_t b = 0; b < buckets.size(); ++b) {
+      Bucket const& bucket = layout.buckets()[b];
+      if (layout.strips()[bucket.strip].frozen) continue;
+      buckets[b].device_sums = buckets[b].sums;
+      if (plan.offload) buckets[b].device_sums.data = sum_staging;
+      take_tables(device, buckets[b], bucket, tensors, plan);
+    }
+    if (plan.digest_every > 0 && plan.stage < 3) take_replica(device, tensors, layout);
+  }
+
+  static std::size_t buffer_of(std::size_t unit) { return unit == 0 ? 0 : 1 + unit % 2; }
+
+  /// The segments that this rank updates, bucket by bucket.
+  [[nodiscard]] std::vector<Segment> segments(TensorList const& tensors, ShardLayout const& layout,
+                                              ShardPlan const& plan) const {
+    return held_segments(tensors, layout, plan, plan.offload);
+  }
+
+  /// The same, but with the device's weights under offload too.
+  [[nodiscard]] std::vector<Segment> device_weights(TensorList const& tensors,
+                                                    ShardLayout const& layout,
+                                                    ShardPlan const& plan) const {
+    return held_segments(tensors, layout, plan, false);
+  }
+
+ private:
+  [[nodiscard]] std::vector<Segment> held_segments(TensorList const& tensors,
+                                                   ShardLayout const& layout, ShardPlan const& plan,
+                                                   bool on_host) const {
+    std::vector<Segment> list;
+    for (std::size_t b = 0; b < buckets.size(); ++b) {
+      Strip const& strip = layout.strips()[layout.buckets()[b].strip];
+      if (strip.frozen) continue;
+      for (Piece const& piece : plan.held(layout.buckets()[b])) {
+        Segment& segment = list.emplace_back(sum_segment(tensors, piece, buckets[b].sums));
+        if (on_host) {
+          segment.weights = buckets[b].host_weights.at(piece.place);
+        } else if (!strip.borrowed) {
+          segment.weights = buckets[b].weights.at(piece.place);
+        }
+      }
+    }
+    return list;
+  }
+
+  static Segment sum_segment(TensorList const& tensors, Piece piece, BucketView sums) {
+    Segment segment =
+        segment_of(tensors.all()[piece.tensor], piece.tensor, piece.offset, piece.count);
+    segment.grads = sums.at(piece.place);
+    segment.grad_type = DType::f32;
+    return segment;
+  }
+
+  /// Takes the buffers that units and buckets use in turn, and returns the staging copy of the
+  /// sums.
+  std::byte* take_shared(Arena& device, ShardLayout const& layout, ShardPlan const& plan) {
+    std::array<std::int64_t, 3> grad_bytes{};
+    std::array<std::int64_t, 3> weight_bytes{};
+    for (std::size_t unit = 0; unit < layout.units().size(); ++unit) {
+      std::size_t const i = buffer_of(unit);
+      grad_bytes[i] = greatest(grad_bytes[i], layout.units()[unit].grad_bytes);
+      if (plan.stage == 3)
+        weight_bytes[i] = greatest(weight_bytes[i], layout.units()[unit].weight_bytes);
+    }
+    for (std::size_t i = 0; i < lent_grads.size(); ++i) {
+      lent_grads[i] = device.take<std::byte>(grad_bytes[i]);
+      lent_weights[i] = device.take<std::byte>(weight_bytes[i]);
+    }
+
+    std::int64_t staging_bytes = 0;
+    std::int64_t packed_bytes = 0;
+    std::int64_t sum_bytes = 0;
+    for (Bucket const& bucket : layout.buckets()) {
+      Strip const& strip = layout.strips()[bucket.strip];
+      if (strip.frozen) continue;
+      std::int64_t const whole = plan.world * bucket.shard_size;
+      std::int64_t const grad_size = size_of(strip.grad_type);
+      staging_bytes = greatest(staging_bytes, whole * (plan.ordered() ? grad_size : 4));
+      if (strip.borrowed) {
+        packed_bytes =
+            greatest(packed_bytes, whole * greatest(grad_size, size_of(strip.weight_type)));
+      }
+      sum_bytes = greatest(sum_bytes, 4 * (plan.stage == 0 ? whole : bucket.shard_size));
+    }
+    if (plan.world > 1 && !plan.sums_locally()) staging = device.take_bytes(staging_bytes);
+    packed = device.take_bytes(packed_bytes);
+    return device.take<std::byte>(plan.offload ? sum_bytes : 0);
+  }
+
+  void take_strip(Arena& device, Arena& host, Strip const& strip, ShardLayout const& layout,
+                  ShardPlan const& plan) {
+    auto const take = [&](Arena& arena, BucketView BucketArrays::* view, DType type, bool whole) {
+      std::int64_t const shares = whole ? 1 : plan.world;
+      auto* const data = arena.take<std::byte>(strip.size / shares * size_of(type));
+      for (std::size_t b = strip.first_bucket; b < strip.end_bucket; ++b) {
+        Bucket const& bucket = layout.buckets()[b];
+        buckets[b].*view = {
+            data != nullptr ? data + bucket.start / shares * size_of(type) : nullptr, type,
+            whole ? 0 : plan.rank * bucket.shard_size, plan.world * bucket.shard_size / shares};
+      }
+      return data;
+    };
+    strip_weights.push_back(
+        strip.borrowed ? nullptr
+                       : take(device, &BucketArrays::weights, strip.weight_type, plan.stage < 3));
+    if (strip.frozen) return;
+    take(plan.offload ? host : device, &BucketArrays::sums, DType::f32,
+         plan.stage == 0 || plan.sums_locally());
+    if (plan.offload) take(host, &BucketArrays::host_weights, strip.weight_type, plan.stage == 0);
+  }
+
+  static void take_tables(Arena& device, BucketArrays& arrays, Bucket const& bucket,
+                          TensorList const& tensors, ShardPlan const& plan) {
+    std::vector<Segment> owned;
+    for (Piece const& piece : ShardLayout::owned(bucket, plan.rank)) {
+      owned.push_back(sum_segment(tensors, piece, arrays.device_sums));
+    }
+    arrays.owned = {device, std::move(owned)};
+
+    std::vector<BorrowedRow> weights;
+    std::vector<BorrowedRow> grads;
+    for (Piece const& piece : bucket.pieces) {
+      Tensor const& tensor = tensors.all()[piece.tensor];
+      if (tensor.declared) continue;
+      Segment const users = segment_of(tensor, piece.tensor, piece.offset, piece.count);
+      weights.push_back({{piece.count}, users.weights, piece.place});
+      grads.push_back({{piece.count}, users.grads, piece.place});
+    }
+    arrays.user_weights = {device, std::move(weights)};
+    arrays.user_grads = {device, std::move(grads)};
+  }
+
+  void take_replica(Arena& device, TensorList const& tensors, ShardLayout const& layout) {
+    std::vector<Segment> rows;
+    for (std::size_t i = 0; Tensor const& tensor : tensors.all()) {
+      Segment& row = rows.emplace_back(segment_of(tensor, i, 0, tensor.count));
+      auto const [strip, position] = layout.placement(i++);
+      if (tensor.declared)
+        row.weights = BucketView{strip_weights[strip], tensor.weight_type}.at(position);
+    }
+    replica = {device, std::move(rows)};
+  }
+};
+
+}  // namespace keel::detail

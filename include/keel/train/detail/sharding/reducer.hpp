@@ -1,0 +1,157 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include <keel/core/detail/step_record.hpp>
+#include <keel/train/detail/sharding/sharded_model.hpp>
+
+namespace keel::detail {
+
+/// Carries each round's gradients to the accumulators of their owners, on the side queue.
+template <Backend B, Element T>
+class Reducer {
+ public:
+  Reducer(ShardedModel<B> const& shards, StepRecord* record)
+      : model_(shards),
+        comm_(shards.comm),
+        record_(record),
+        sent_usage_(shards.tensors.all().size()) {}
+
+  void begin_round(std::int64_t round, std::int64_t rounds, std::int64_t tokens) {
+    first_batch_ = round * plan().world;
+    first_ = round == 0;
+    last_ = round + 1 == rounds;
+    float* const own = arrays().tokens + plan().rank;
+    comm_.run([=](Device<B> const& device) { device.store(own, static_cast<float>(tokens)); });
+    if (plan().ordered()) comm_.all_gather(arrays().tokens, sizeof(float));
+  }
+
+  [[nodiscard]] std::int64_t own_batch() const { return first_batch_ + plan().rank; }
+
+  /// The gradient buffer of a declared tensor. It is zero once its unit's mark has been awaited.
+  [[nodiscard]] void* gradient(std::size_t tensor) const {
+    auto const [strip, position] = model_.layout.placement(tensor);
+    return lent(model_.layout.strips()[strip], position);
+  }
+
+  /// Reduces what the model has left in a unit's buffers, and clears them.
+  void reduce(std::size_t unit) const {
+    auto const phase = comm_.main().phase("keel reduce");
+    comm_.follow();
+    model_.for_each_bucket(
+        unit, [&](Strip const& strip, Bucket const& bucket, BucketArrays const& own) {
+          if (strip.frozen) return;
+          if (strip.borrowed) {
+            if (!plan().ordered()) clear_packed(bucket, strip.grad_type);
+            model_.template repack<T>(own.user_grads, strip.grad_type, Move::pack);
+            model_.template repack<T>(own.user_grads, strip.grad_type, Move::clear);
+          }
+          void const* const source = strip.borrowed ? arrays().packed : lent(strip, bucket.start);
+          if (plan().sums_locally()) {
+            sum_locally(bucket, own, source, strip.grad_type);
+          } else {
+            sum_at_owner(bucket, own, source, strip.grad_type);
+          }
+        });
+    void* const buffer = arrays().lent_grads[ShardBuffers::buffer_of(unit)];
+    auto const bytes = static_cast<std::size_t>(model_.layout.units()[unit].grad_bytes);
+    comm_.run([=](Device<B> const& device) { device.zero(buffer, bytes); });
+    comm_.mark(mark_of(Mark::root_grads, unit));
+  }
+
+  /// Follows the last round's pieces with which tensors had a gradient on any rank.
+  void share_usage(std::vector<float> const& used) {
+    std::int64_t const bytes = std::ssize(used) * std::int64_t{sizeof(float)};
+    if (used != sent_usage_) {
+      sent_usage_ = used;
+      comm_.main().upload(arrays().own_usage, used.data(), static_cast<std::size_t>(bytes));
+      comm_.follow();
+    }
+    comm_.copy(arrays().usage, arrays().own_usage, bytes);
+    if (plan().world > 1) comm_.all_reduce(arrays().usage, std::ssize(used));
+  }
+
+ private:
+  [[nodiscard]] ShardPlan const& plan() const { return model_.plan; }
+  [[nodiscard]] ShardBuffers const& arrays() const { return model_.arrays; }
+
+  [[nodiscard]] void* lent(Strip const& strip, std::int64_t position) const {
+    return arrays().lent_grads[ShardBuffers::buffer_of(strip.unit)] + strip.grad_offset +
+           position * size_of(strip.grad_type);
+  }
+
+  /// `weigh` reads a bucket's padding too, where what another bucket left would pass for a
+  /// gradient.
+  void clear_packed(Bucket const& bucket, DType type) const {
+    auto const bytes = static_cast<std::size_t>(plan().world * bucket.shard_size * size_of(type));
+    comm_.run(
+        [packed = arrays().packed, bytes](Device<B> const& device) { device.zero(packed, bytes); });
+  }
+
+  /// to = (fresh ? 0 : to) + this rank's tokens * source, over a whole bucket.
+  void weigh(float* to, bool fresh, Bucket const& bucket, void const* source, DType type) const {
+    Segment row;
+    row.count = plan().world * bucket.shard_size;
+    row.grads = to;
+    AddPieces<T> const op{to, fresh,      source, type, 0, arrays().tokens + plan().rank,
+                          1,  own_batch()};
+    comm_.run([table = table_of(row), op, notes = &record_->pieces](Device<B> const& device) {
+      device.elementwise(table, op, notes);
+    });
+  }
+
+  void sum_locally(Bucket const& bucket, BucketArrays const& own, void const* source,
+                   DType type) const {
+    auto* const sums = static_cast<float*>(own.sums.at(0));
+    weigh(sums, first_, bucket, source, type);
+    if (!last_) return;
+    comm_.reduce_scatter(sums, bucket.shard_size);
+    comm_.run([table = own.owned.table, record = &record_->grads](Device<B> const& device) {
+      device.template stats<float>(table, nullptr, record);
+    });
+    if (plan().stage == 0) comm_.all_gather(sums, 4 * bucket.shard_size);
+  }
+
+  void sum_at_owner(Bucket const& bucket, BucketArrays const& own, void const* source,
+                    DType type) const {
+    std::int64_t const mine = plan().rank * bucket.shard_size;
+    auto* const sums = static_cast<float*>(own.device_sums.at(mine));
+    AddPieces<T> op{sums,         first_,      source, type, bucket.shard_size, arrays().tokens,
+                    plan().world, first_batch_};
+    if (!plan().ordered()) {
+      auto* const wide = static_cast<float*>(arrays().staging);
+      weigh(wide, true, bucket, source, type);
+      comm_.reduce_scatter(wide, bucket.shard_size);
+      op = {sums, first_, wide + mine, DType::f32, 0, arrays().tokens + plan().world, 1};
+    } else if (plan().world > 1) {
+      comm_.all_to_all(source, arrays().staging, bucket.shard_size * size_of(type));
+      op.pieces = arrays().staging;
+    }
+
+    if (plan().offload && !first_) comm_.copy(sums, own.sums.at(mine), 4 * bucket.shard_size);
+    comm_.run([table = own.owned.table, op, record = last_ ? &record_->grads : nullptr,
+               notes = plan().ordered() ? &record_->pieces : nullptr](Device<B> const& device) {
+      record != nullptr ? device.write_and_measure(table, op, record, notes)
+                        : device.elementwise(table, op, notes);
+    });
+    if (last_ && plan().stage == 0) {
+      comm_.all_gather(own.device_sums.data, 4 * bucket.shard_size);
+      if (plan().offload) comm_.copy(own.sums.data, own.device_sums.data, own.sums.bytes());
+    } else if (plan().offload) {
+      comm_.copy(own.sums.at(mine), sums, 4 * bucket.shard_size);
+    }
+  }
+
+  ShardedModel<B> const& model_;
+  ProcessGroup<B>& comm_;
+  StepRecord* record_;
+  std::vector<float> sent_usage_;
+  std::int64_t first_batch_ = 0;  ///< Of this round.
+  bool first_ = true;
+  bool last_ = true;
+};
+
+}  // namespace keel::detail

@@ -1,0 +1,119 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <keel/train/detail/engine/engine_core.hpp>
+#include <keel/train/detail/state/step_state.hpp>
+
+namespace keel::detail {
+
+/// Adds to a step's state the engine's sharding, its frozen tensors and its place in the data.
+template <Backend B, Backend Holder, Element T, PolicySet P>
+class EngineState final : public StepState<B, Holder, T, P> {
+  using Base = StepState<B, Holder, T, P>;
+
+ public:
+  EngineState(EngineCore<B, T, P>& core, Step<Holder, T, P>& step)
+      : Base(core.comm().main(), &core.comm(), step), core_(core) {}
+
+  [[nodiscard]] bool ranks_differ() const override { return false; }
+
+  [[nodiscard]] std::vector<TensorSlice> slices() const override {
+    ShardedModel<B> const& shards = core_.parts().shards;
+    std::vector<TensorSlice> list = Base::slices();
+    for (TensorSlice& slice : list) {
+      bool const frozen = shards.tensors.all()[slice.tensor].options.frozen;
+      slice.everywhere = frozen || shards.plan.stage == 0;
+      slice.on_host = !frozen && shards.plan.offload;
+    }
+    for (std::size_t b = 0; b < shards.layout.buckets().size(); ++b) {
+      Bucket const& bucket = shards.layout.buckets()[b];
+      Strip const& strip = shards.layout.strips()[bucket.strip];
+      if (!strip.frozen || strip.borrowed) continue;
+      bool const whole = shards.plan.stage < 3;
+      for (Piece const& piece : shards.plan.resident(bucket)) {
+        if (piece.count == 0) continue;
+        list.push_back({piece.tensor,
+                        piece.offset,
+                        piece.count,
+                        whole,
+                        false,
+                        {shards.arrays.buckets[b].weights.at(piece.place), strip.weight_type},
+                        {},
+                        {}});
+      }
+    }
+    return list;
+  }
+
+  void require_values(char const* call) const override { core_.require_values(call); }
+
+  [[nodiscard]] Counters counters() override {
+    require_values("save");
+    Counters all = Base::counters();
+    cursor().fields(WriteFields{all, "data."});
+    return all;
+  }
+
+  [[nodiscard]] std::string settings() const override {
+    return Base::settings() + core_.describe_plan();
+  }
+
+  [[nodiscard]] std::vector<std::string> check(Counters const& saved) const override {
+    std::vector<std::string> notes = Base::check(saved);
+    if (std::int64_t const seed = read_cursor(saved).seed; seed != cursor().seed) {
+      notes.push_back(
+          concat("the data's seed is the saved run's, ", seed, ", not ", cursor().seed));
+    }
+    return notes;
+  }
+
+  void set_counters(Counters const& saved) override {
+    Base::set_counters(saved);
+    Cursor const place = read_cursor(saved);
+    core_.resume(place.position, static_cast<std::uint64_t>(place.seed));
+  }
+
+ private:
+  void distribute_weights(bool complete) override {
+    Base::distribute_weights(complete);
+    core_.publish(complete);
+  }
+
+  struct Cursor {
+    std::int64_t position;
+    std::int64_t seed;
+
+    void fields(FieldVisitor auto&& field) {
+      field("position", position);
+      field("seed", seed);
+    }
+  };
+
+  [[nodiscard]] Cursor cursor() const {
+    return {core_.window().first, static_cast<std::int64_t>(core_.data().seed)};
+  }
+
+  [[nodiscard]] Cursor read_cursor(Counters const& saved) const {
+    Cursor place{0, cursor().seed};
+    place.fields(ReadFields{saved, "data."});
+    check_counter("the position in the data", place.position);
+    return place;
+  }
+
+  EngineCore<B, T, P>& core_;
+};
+
+template <Backend B, Element T, PolicySet P>
+std::unique_ptr<RunState> engine_state(EngineCore<B, T, P>& core) {
+  return core.parts().updater.with_step(
+      [&]<Backend Holder>(Step<Holder, T, P>& step) -> std::unique_ptr<RunState> {
+        return std::make_unique<EngineState<B, Holder, T, P>>(core, step);
+      });
+}
+
+}  // namespace keel::detail

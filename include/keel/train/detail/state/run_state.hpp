@@ -1,0 +1,162 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <keel/core/parameters.hpp>
+#include <keel/policy/detail/counters.hpp>
+#include <keel/train/detail/state/slice_values.hpp>
+
+namespace keel::detail {
+
+/// All the state of an `Optimizer` or an `Engine` between two steps, with the types erased, so that
+/// the code that saves it is compiled once. `run_state(owner)` makes one. Every member may wait.
+class RunState {
+ public:
+  RunState() = default;
+  RunState(RunState const&) = delete;
+  RunState& operator=(RunState const&) = delete;
+  virtual ~RunState() = default;
+
+  // Ranks.
+
+  [[nodiscard]] virtual int rank() const = 0;
+  [[nodiscard]] virtual int world() const = 0;
+
+  /// True for an `Optimizer` with a communicator, whose ranks each have a model of their own, even
+  /// where names agree. `tensors`, `steps` and `slices` are then this rank's alone.
+  [[nodiscard]] virtual bool ranks_differ() const = 0;
+
+  /// Collective. Every rank's text.
+  [[nodiscard]] virtual std::vector<std::string> all_gather(std::string const& mine) = 0;
+
+  /// Collective. The length must be the same on all ranks.
+  virtual void broadcast(std::span<std::byte> bytes, int root) = 0;
+
+  /// Collective. Gives an array of a slice that is `everywhere` the values that `root` has.
+  virtual void replicate(TensorSlice const& slice, TypedArray array, int root) = 0;
+
+  // What to save.
+
+  [[nodiscard]] virtual TensorList const& tensors() const = 0;
+
+  /// How many slots a tensor has; 0 if it is frozen.
+  [[nodiscard]] virtual int slots_of(std::size_t tensor) const = 0;
+
+  /// All that this rank holds, frozen tensors included, with no empty slice. See `owned_slices`.
+  [[nodiscard]] virtual std::vector<TensorSlice> slices() const = 0;
+
+  /// Each tensor's own count of updates.
+  [[nodiscard]] virtual std::vector<std::int64_t> steps() = 0;
+
+  /// The same on every rank. "run.attempts" is the step, "run.diverged_at" the step at which the
+  /// last flagged divergence began or 0, and "rule.kind" says what the slots mean.
+  [[nodiscard]] virtual Counters counters() = 0;
+
+  /// What the slots mean. Unlike the counters, it is there before the tensors have values.
+  [[nodiscard]] virtual std::string rule_kind() const = 0;
+
+  /// Refuses `call` while declared tensors have no values.
+  virtual void require_values(char const* /*call*/) const {}
+
+  /// The program's settings, in lines of the form "Type.setting = value".
+  [[nodiscard]] virtual std::string settings() const = 0;
+
+  /// Copies bytes of one of a slice's arrays to the host.
+  virtual void download(TensorSlice const& slice, void* to, void const* from,
+                        std::size_t bytes) = 0;
+
+  // Loading: `check` first, which changes nothing, then any of the others, and `finish_load` last.
+
+  /// Refuses counters that cannot be read, and lists the policies that will start fresh.
+  [[nodiscard]] virtual std::vector<std::string> check(Counters const& saved) const = 0;
+
+  /// Also clears a fatal verdict. Whatever `saved` lacks starts fresh.
+  virtual void set_counters(Counters const& saved) = 0;
+  virtual void set_steps(std::span<std::int64_t const> steps) = 0;
+  virtual void upload(TensorSlice const& slice, void* to, void const* from, std::size_t bytes) = 0;
+
+  /// Collective. Brings the slices' weights to where the model reads them, and drops snapshots.
+  /// With `complete`, every declared tensor now has its values, as after `initialize`.
+  void finish_load(bool complete) {
+    distribute_weights(complete);
+    if (after_load) after_load();
+  }
+
+  /// For an owner whose model reads copies of the weights.
+  std::function<void()> after_load;
+
+  /// The slices that steps change.
+  [[nodiscard]] std::vector<TensorSlice> trained_slices() const {
+    std::vector<TensorSlice> list = slices();
+    std::erase_if(list,
+                  [&](TensorSlice const& s) { return tensors().all()[s.tensor].options.frozen; });
+    return list;
+  }
+
+  /// The slices that this rank answers for.
+  [[nodiscard]] std::vector<TensorSlice> owned() const {
+    return ranks_differ() ? slices() : owned_slices(slices(), rank(), world());
+  }
+
+  /// Collective. After each rank has written what it owns, gives all ranks what they all hold.
+  template <std::predicate<TensorSlice const&> Written>
+  void spread(Written written) {
+    spread(slices(), written);
+  }
+
+  /// The same where the ranks have divided only `common` among them.
+  template <std::predicate<TensorSlice const&> Written>
+  void spread(std::vector<TensorSlice> common, Written written) {
+    std::erase_if(common, [](TensorSlice const& slice) { return !slice.everywhere; });
+    for (int root = 0; root < world(); ++root) {
+      for (TensorSlice slice : owned_slices(common, root, world())) {
+        if (written(slice))
+          slice.for_each_array([&](TypedArray array) { replicate(slice, array, root); });
+      }
+    }
+  }
+
+  // Values as floats, whatever they are stored as. `slice` may be any `part` of a slice.
+
+  /// The weights at their full precision.
+  void read_weights(TensorSlice const& slice, std::span<float> values) {
+    read_precise(MemoryOf{*this, slice}, slice, values);
+  }
+
+  /// Sets master and weights. A finite value that the weights cannot hold saturates there.
+  void write_weights(TensorSlice const& slice, std::span<float const> values) {
+    write_precise(MemoryOf{*this, slice}, slice, values);
+  }
+
+  void read(TensorSlice const& slice, TypedArray array, std::span<float> values) {
+    read_values(MemoryOf{*this, slice}, array, values);
+  }
+
+  void write(TensorSlice const& slice, TypedArray array, std::span<float const> values) {
+    write_values(MemoryOf{*this, slice}, array, values);
+  }
+
+ protected:
+  virtual void distribute_weights(bool complete) = 0;
+
+ private:
+  struct MemoryOf {
+    RunState& state;
+    TensorSlice const& slice;
+
+    void download(void* to, void const* from, std::size_t bytes) const {
+      state.download(slice, to, from, bytes);
+    }
+    void upload(void* to, void const* from, std::size_t bytes) const {
+      state.upload(slice, to, from, bytes);
+    }
+  };
+};
+
+}  // namespace keel::detail

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include <keel/comm/detail/process_group.hpp>
+#include <keel/core/detail/step_record.hpp>
+#include <keel/policy/detail/decide.hpp>
+
+namespace keel::detail {
+
+/// A back-end task that adds one loss to a record.
+struct AddLoss {
+  LossRecord* record;
+  Number loss;
+  std::int64_t tokens;
+  std::int64_t samples;
+  std::int64_t batch;
+
+  KEEL_HD void once() const { record->add(loss.read(), tokens, samples, batch); }
+  KEEL_HD static void each(std::int64_t /*index*/) {}
+};
+
+/// This rank's record of the step, and the one collective that turns it into everyone's.
+template <Backend B>
+class RecordExchange {
+ public:
+  static std::size_t bytes(int world) {
+    return sizeof(Book) + static_cast<std::size_t>(world) * sizeof(StepRecord);
+  }
+
+  explicit RecordExchange(ProcessGroup<B>& comm)
+      : comm_(comm), memory_(comm.main(), bytes(comm.world()), Lifetime::state) {
+    comm.main().zero(memory_.data(), memory_.bytes());
+  }
+
+  [[nodiscard]] StepRecord* own() const { return &book()->own; }
+  [[nodiscard]] LossRecord* evaluation() const { return &book()->evaluation; }
+
+  void add_loss(LossRecord* record, Number loss, std::int64_t tokens, std::int64_t samples,
+                std::int64_t batch) const {
+    comm_.main().decide(AddLoss{record, loss, tokens, samples, batch}, 0);
+  }
+
+  /// Queues the exchange after all work on both queues, and starts an empty record.
+  [[nodiscard]] MergedRecord const* exchange() const {
+    auto const phase = comm_.main().phase("keel exchange");
+    auto* const all = reinterpret_cast<StepRecord*>(book() + 1);
+    comm_.follow();
+    comm_.all_gather(own(), all, sizeof(StepRecord));
+    comm_.join();
+    comm_.main().zero(own(), sizeof(StepRecord));
+    comm_.main().decide(MergeTask{all, comm_.world(), &book()->merged}, MergeTask::parts);
+    return &book()->merged;
+  }
+
+ private:
+  struct Book {
+    StepRecord own;
+    MergedRecord merged;
+    LossRecord evaluation;
+  };
+
+  [[nodiscard]] Book* book() const { return static_cast<Book*>(memory_.data()); }
+
+  ProcessGroup<B>& comm_;
+  Buffer<B> memory_;
+};
+
+}  // namespace keel::detail
