@@ -165,7 +165,7 @@ class CheckpointWriter {
         manifest_.finite = false;
       }
     }
-    check_shard_sizes(partial, manifest_);  // The ranks might not slice a file system.
+    check_shard_sizes(partial, manifest_);  // The ranks might not share a file system.
     File const file = File::create(partial / manifest_name);
     file.write(0, bytes_of(manifest_text(manifest_)));
     file.sync();

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include <keel/math/detail/step/update.hpp>
 #include <keel/ops/call.hpp>
 #include <keel/policy/facts.hpp>
 #include <keel/policy/rules.hpp>

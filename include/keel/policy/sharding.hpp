@@ -40,7 +40,7 @@ struct FixedStage {
 }  // namespace detail
 
 using Replicated = detail::FixedStage<0>;  ///< Every rank holds everything.
-using Zero1 = detail::FixedStage<1>;       ///< ShardedModel masters and slots.
+using Zero1 = detail::FixedStage<1>;       ///< Shards masters and slots.
 using Zero2 = detail::FixedStage<2>;       ///< Also shards the gradient accumulator.
 using Zero3 = detail::FixedStage<3>;       ///< Also shards the weights.
 

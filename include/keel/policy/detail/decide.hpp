@@ -5,6 +5,7 @@
 
 #include <keel/core/number.hpp>
 #include <keel/math/detail/step/stats.hpp>
+#include <keel/math/detail/step/update.hpp>
 #include <keel/policy/detail/progress.hpp>
 
 namespace keel::detail {

@@ -49,7 +49,7 @@ inline std::string to_hex(std::uint64_t value) {
 }
 
 struct SavedTensor {
-  std::vector<std::string> names;  ///< ShardedModel use the first. The others are tied to it.
+  std::vector<std::string> names;  ///< Shards use the first. The others are tied to it.
   Shape shape;
   std::string precision;  ///< Of the weights that the model saw.
   std::int64_t slots = 0;

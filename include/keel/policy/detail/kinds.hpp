@@ -1,0 +1,130 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <type_traits>
+#include <vector>
+
+#include <keel/core/communicator.hpp>
+#include <keel/policy/batch_size.hpp>
+#include <keel/policy/clip.hpp>
+#include <keel/policy/detector.hpp>
+#include <keel/policy/options.hpp>
+#include <keel/policy/recovery.hpp>
+#include <keel/policy/rules.hpp>
+#include <keel/policy/scale.hpp>
+#include <keel/policy/schedule.hpp>
+#include <keel/policy/sharding.hpp>
+#include <keel/policy/state.hpp>
+
+namespace keel::detail {
+
+enum class Kind : std::uint8_t {
+  none,
+  rule,
+  state,
+  scale,
+  detector,
+  clip,
+  schedule,
+  sharding,
+  batch_size,
+  communicator,
+  recovery,
+  probing,
+  options,
+  group
+};
+
+template <class>
+inline constexpr bool is_group = false;
+template <UpdateRule Rule>
+inline constexpr bool is_group<Group<Rule>> = true;
+template <UpdateRule Rule>
+inline constexpr bool is_group<std::vector<Group<Rule>>> = true;
+
+template <class P>
+consteval Kind kind_of() {
+  if (UpdateRule<P>) return Kind::rule;
+  if (StatePolicy<P>) return Kind::state;
+  if (ScalePolicy<P>) return Kind::scale;
+  if (OverflowDetector<P>) return Kind::detector;
+  if (ClipPolicy<P>) return Kind::clip;
+  if (Schedule<P>) return Kind::schedule;
+  if (ShardingStrategy<P>) return Kind::sharding;
+  if (BatchSizePolicy<P>) return Kind::batch_size;
+  if (RankGroup<P>) return Kind::communicator;
+  if (RecoveryPolicy<P>) return Kind::recovery;
+  if (std::same_as<P, Probing>) return Kind::probing;
+  if (std::same_as<P, Options>) return Kind::options;
+  return is_group<P> ? Kind::group : Kind::none;
+}
+
+template <Kind K, class... Ps>
+inline constexpr int count_kind = ((kind_of<Ps>() == K ? 1 : 0) + ... + 0);
+
+/// The first of `Ps` that is of kind `K`, or else the last.
+template <Kind K, class P, class... Rest>
+struct Find : std::type_identity<P> {};
+template <Kind K, class P, class Next, class... Rest>
+  requires(kind_of<P>() != K)
+struct Find<K, P, Next, Rest...> : Find<K, Next, Rest...> {};
+
+/// The first argument that is of kind `K`, or else the last.
+template <Kind K, class First, class... Rest>
+auto pick(First const& first, Rest const&... rest) {
+  if constexpr (kind_of<First>() == K || sizeof...(Rest) == 0) {
+    return first;
+  } else {
+    return pick<K>(rest...);
+  }
+}
+
+template <Backend B, class... Args>
+auto communicator_for(Args const&... args) {
+  auto comm = pick<Kind::communicator>(args...);
+  static_assert(Communicator<decltype(comm), B>,
+                "keel: this communicator does not serve this back end. Use keel::Mpi with "
+                "keel::Cpu, and keel::Nccl with keel::Cuda.");
+  return comm;
+}
+
+// A class of its own, so that the compiler's message shows the type at fault.
+template <class P>
+struct CheckKind : std::true_type {
+  static_assert(
+      kind_of<P>() != Kind::none,
+      "keel: this type is no policy. Pass an UpdateRule, ScalePolicy, OverflowDetector, "
+      "ClipPolicy, Schedule, StatePolicy, ShardingStrategy, BatchSizePolicy, "
+      "RecoveryPolicy, communicator, Probing, Options or Group. If it is meant to be one, "
+      "static_assert that concept on it to see what it lacks.");
+  static_assert(UpdateRule<P> + ScalePolicy<P> + OverflowDetector<P> + ClipPolicy<P> +
+                        Schedule<P> <=
+                    1,
+                "keel: this type is a policy of two kinds. Split it into one type for each.");
+};
+
+// Packs are checked by static_assert, not by constraint, to fail with a sentence.
+template <class... Ps>
+struct CheckPack : std::bool_constant<(CheckKind<Ps>::value && ...)> {
+  static_assert(count_kind<Kind::rule, Ps...> <= 1,
+                "keel: two update rules. Keep one, and use keel::Group for other settings of it.");
+  static_assert(count_kind<Kind::state, Ps...> <= 1, "keel: two state policies. Keep one.");
+  static_assert(count_kind<Kind::scale, Ps...> <= 1, "keel: two scale policies. Keep one.");
+  static_assert(count_kind<Kind::detector, Ps...> <= 1,
+                "keel: two overflow detectors. Join them with keel::AnyOf.");
+  static_assert(count_kind<Kind::clip, Ps...> <= 1, "keel: two clip policies. Keep one.");
+  static_assert(count_kind<Kind::schedule, Ps...> <= 1,
+                "keel: two schedules. Keep one: each has its own warm-up setting.");
+  static_assert(count_kind<Kind::sharding, Ps...> <= 1, "keel: two sharding strategies. Keep one.");
+  static_assert(count_kind<Kind::batch_size, Ps...> <= 1,
+                "keel: two batch size policies. Keep one.");
+  static_assert(count_kind<Kind::communicator, Ps...> <= 1, "keel: two communicators. Keep one.");
+  static_assert(count_kind<Kind::recovery, Ps...> <= 1,
+                "keel: two recovery policies. keel::Recovery holds both a Retry and a Rollback.");
+  static_assert(count_kind<Kind::probing, Ps...> <= 1, "keel: two keel::Probing. Keep one.");
+  static_assert(count_kind<Kind::options, Ps...> <= 1,
+                "keel: two keel::Options. Put the settings in one.");
+};
+
+}  // namespace keel::detail
