@@ -36,7 +36,6 @@ inline int launch_variable(char const* name, char const* because) {
 
 /// Reads the variables of torchrun, Open MPI, MPICH or srun. Launchers nest, so the innermost that
 /// is present gives all three values. With none, the process is alone.
-///
 /// @throws std::invalid_argument if that launcher's variables are incomplete or make no sense.
 inline Launch detect_launch() {
   struct Variables {

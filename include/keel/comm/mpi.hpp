@@ -21,7 +21,7 @@ namespace keel {
 /// Settings of an `Mpi`.
 struct MpiOptions {
   double timeout_seconds = 600;  ///< The longest that a rank waits for one collective.
-  /// Larger transfers are split, because MPI counts are `int`.
+  /// Larger transfers are split, because MPI counts are `int`. From 4 to 2^30.
   std::size_t max_message_bytes = std::size_t{1} << 30;
 };
 
@@ -30,6 +30,8 @@ struct MpiOptions {
 class Mpi {
  public:
   /// Collective. keel talks on a duplicate of `comm`, so the program's own messages cannot mix in.
+  /// @throws std::invalid_argument for a null `comm`, an option out of range, or if MPI is not
+  /// initialised; CommError if a peer does not join in time.
   explicit Mpi(MPI_Comm comm = MPI_COMM_WORLD, MpiOptions options = {})
       : state_(std::make_shared<State>()) {
     detail::check_timeout(options.timeout_seconds);
@@ -76,6 +78,7 @@ class Mpi {
     return true;
   }
 
+  // The collectives of `Communicator`. Each throws `CommError` after a failure.
   void broadcast(Cpu /*backend*/, void* data, std::size_t bytes, int root) const {
     split(bytes, 1, [&](std::size_t at, int count) {
       check(MPI_Ibcast(static_cast<char*>(data) + at, count, MPI_BYTE, root, state_->comm,

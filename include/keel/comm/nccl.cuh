@@ -29,6 +29,7 @@ struct NcclOptions {
 class Nccl {
  public:
   /// Borrows a communicator, blocking or not.
+  /// @throws std::invalid_argument for a null `comm` or a bad time limit; CommError if NCCL fails.
   explicit Nccl(ncclComm_t comm, NcclOptions options = {}) {
     detail::check_timeout(options.timeout_seconds);
     if (comm == nullptr) detail::refuse("keel::Nccl was given a null communicator");
@@ -38,6 +39,7 @@ class Nccl {
   }
 
   /// Creates a communicator of the same ranks as `host`, usually a `keel::Mpi`. Collective.
+  /// @throws CommError if NCCL fails, or a peer does not join in time.
   template <Communicator<Cpu> Host>
   static Nccl create(Host host, NcclOptions options = {}) {
     ncclUniqueId id = new_id(host.rank());
@@ -49,6 +51,8 @@ class Nccl {
   /// Creates a communicator through files whose names start with `path`, in a folder that all ranks
   /// see. Files that an earlier run left are ignored; two jobs at once need different paths.
   /// Collective.
+  /// @throws std::invalid_argument for a rank outside the world; CommError if NCCL fails, or a peer
+  /// does not join in time.
   static Nccl create(std::filesystem::path const& path, Launch launch = detect_launch(),
                      NcclOptions options = {}) {
     if (launch.rank < 0 || launch.rank >= launch.world) {

@@ -23,7 +23,8 @@ concept RankGroup = std::copyable<C> && requires(C group) {
   { group.ready() } -> std::same_as<bool>;
 };
 
-/// Collectives on the memory of back end `B`. Sizes are of one rank's part.
+/// Collectives on the memory of back end `B`. Sizes are of one rank's part: bytes, or floats for
+/// the two sums. The last argument of `broadcast` is the sending rank.
 ///
 /// Each call starts an operation, in order with the back end's other work. keel then calls
 /// `ready()` until it is true before it touches the buffers or starts another; on a stream that may

@@ -16,6 +16,7 @@ struct Number {
   Number() = default;
   template <std::convertible_to<double> T>
   Number(T number) : value(static_cast<double>(number)), given(true) {}
+  /// @throws std::invalid_argument if it is null.
   Number(float const* pointer) : address(pointer), given(true) {
     if (pointer == nullptr) detail::refuse("null pointer given for a loss or a learning rate");
   }

@@ -185,11 +185,10 @@ concept ElementOf = Element<U> && (dtype_of<U> == dtype_of<T> || dtype_of<U> == 
 template <Element T>
 class Parameters : public detail::ParameterList {
  public:
-  /// Adds a tensor. Weights and gradients may each be `T` or `float`. The same weights and gradient
-  /// under a second name are tied: counted and updated once.
-  ///
-  /// @throws std::invalid_argument for a repeated name, a bad size or pointer, or any other
-  /// overlap.
+  /// Borrows `weights` and `grads`, two arrays of `shape` in the back end's memory, each of `T` or
+  /// `float`. The same two under a second name are tied: counted and updated once.
+  /// @throws std::invalid_argument for an empty or repeated name, a bad size or pointer, or any
+  /// other overlap. The list is then unchanged.
   template <ElementOf<T> W, ElementOf<T> G>
   void add(std::string_view name, W* weights, G* grads, Shape shape, TensorOptions options = {}) {
     list_.add({std::string(name), std::move(shape), std::move(options), weights, grads, dtype_of<W>,
@@ -204,6 +203,8 @@ class Parameters : public detail::ParameterList {
   }
 
   /// Adds a tensor that an `Engine` will hold, with weights and gradients of type `U`.
+  /// @returns the handle by which a `Pass` lends them.
+  /// @throws std::invalid_argument for an empty or repeated name, or a bad size.
   template <ElementOf<T> U = T>
   Param<U> declare(std::string_view name, Shape shape, TensorOptions options = {}) {
     list_.add({std::string(name), std::move(shape), std::move(options), nullptr, nullptr,

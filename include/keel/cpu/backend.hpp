@@ -16,7 +16,8 @@
 
 namespace keel {
 
-/// The CPU back end. No result depends on `threads` or `isa`.
+/// The CPU back end. No result depends on `threads` or `isa`. A call that is given a negative
+/// `threads`, or an `isa` that the processor lacks, throws `std::invalid_argument`.
 struct Cpu {
   int threads = 0;           ///< The most OpenMP threads to use, or 0 for OpenMP's own choice.
   Isa isa = Isa::automatic;  ///< The code path: see `select_isa`.

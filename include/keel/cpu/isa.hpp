@@ -41,7 +41,6 @@ inline bool is_supported(Isa isa) {
 
 /// The path that runs when `wanted` is asked for. `Isa::automatic` gives the one that the
 /// environment variable `KEEL_ISA` names, or else the fastest.
-///
 /// @throws std::invalid_argument if that path is unknown or this processor lacks it.
 inline Isa select_isa(Isa wanted = Isa::automatic) {
   if (wanted != Isa::automatic) {

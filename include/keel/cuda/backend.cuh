@@ -15,6 +15,9 @@
 namespace keel {
 
 /// The CUDA back end, on the device that is current. No result depends on `max_blocks`.
+///
+/// A call that is given one throws `CudaError` if CUDA fails, and `std::invalid_argument` for
+/// memory that is not this device's, or if it would wait or allocate during a graph's capture.
 struct Cuda {
   cudaStream_t stream;                          ///< All work is queued here. Borrowed.
   std::pmr::memory_resource* memory = nullptr;  ///< Supplies device memory for state. Borrowed.

@@ -12,6 +12,7 @@ namespace keel {
 /// A CUDA call failed.
 class CudaError : public std::runtime_error {
  public:
+  /// `action` is what failed, in words for the message.
   CudaError(cudaError_t code, std::string_view action)
       : std::runtime_error(detail::concat("keel: ", action, " failed: ", cudaGetErrorName(code),
                                           " (", cudaGetErrorString(code), ")")),

@@ -24,6 +24,7 @@ class TorchEngine : detail::TorchModel<B, T>, Engine<B, T, Policies...> {
  public:
   /// Collective. Takes the settings that `Engine` does, and gives every rank rank 0's parameters.
   /// Frees any gradients that the module has.
+  /// @throws std::invalid_argument as `Engine` and `TorchOptimizer` do.
   template <class... Settings>
   TorchEngine(B backend, TorchParameters<T> const& params, Settings const&... settings)
       : Model(backend, params),
@@ -36,6 +37,7 @@ class TorchEngine : detail::TorchModel<B, T>, Engine<B, T, Policies...> {
   /// Runs the backward pass of a micro-batch's mean `loss` over `tokens` terms, under the loss
   /// scale, and adds its gradients to the update. It leaves them zero, so no `zero_grad` is needed.
   /// A parameter that no pass on any rank reaches is left alone by that update.
+  /// @throws std::invalid_argument if `loss` is not one number, or as `step_async` does.
   void backward(MicroBatch const& batch, std::int64_t tokens, at::Tensor const& loss) {
     at::Tensor const value = Model::as_float(loss);
     require_unwritten();
@@ -57,7 +59,6 @@ class TorchEngine : detail::TorchModel<B, T>, Engine<B, T, Policies...> {
   }
 
   /// Collective. As `Engine::step_async`.
-  ///
   /// @throws std::invalid_argument if a weight with a master was written to; see `refresh_masters`.
   void step_async() {
     update([&] { Base::step_async(); });

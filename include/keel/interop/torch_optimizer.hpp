@@ -26,7 +26,6 @@ class TorchOptimizer : detail::TorchModel<B, T>, Optimizer<B, T, Policies...> {
 
  public:
   /// Takes the settings that `Optimizer` does. Move the module to its device and type first.
-  ///
   /// @throws std::invalid_argument naming a parameter of another type, device or layout.
   template <class... Settings>
   TorchOptimizer(B backend, TorchParameters<T> const& params, Settings const&... settings)
@@ -37,12 +36,12 @@ class TorchOptimizer : detail::TorchModel<B, T>, Optimizer<B, T, Policies...> {
   }
 
   /// The loss times the loss scale, on which to call `backward`. Does not wait.
+  /// @throws std::invalid_argument if it is undefined.
   [[nodiscard]] at::Tensor scale(at::Tensor const& loss) const {
     return Model::scale(loss, Base::loss_scale_ptr());
   }
 
   /// Takes a step and returns its report. `loss` is the unscaled loss, and may be left out.
-  ///
   /// @throws TrainingError as `report` does.
   StepReport step(at::Tensor const& loss = {}) {
     step_async(loss);
@@ -50,6 +49,8 @@ class TorchOptimizer : detail::TorchModel<B, T>, Optimizer<B, T, Policies...> {
   }
 
   /// Enqueues a step. Gradients stay as they are, scaled, unless `Options` has `zero_grads`.
+  /// @throws std::invalid_argument if `loss` is not one number, for a gradient of another shape,
+  /// type or device, or for a parameter that was frozen at construction and is not now.
   void step_async(at::Tensor const& loss = {}) {
     at::Tensor const value = loss.defined() ? Model::as_float(loss) : loss;
     Model::gather(Which::trained);
@@ -83,7 +84,6 @@ class TorchOptimizer : detail::TorchModel<B, T>, Optimizer<B, T, Policies...> {
 
   /// Reads them back, as `torch::load` does, and sets the trained weights from the masters. Returns
   /// a note for each policy that starts fresh.
-  ///
   /// @throws std::invalid_argument for the state of another model or rule. Nothing has changed
   /// then.
   std::vector<std::string> load(torch::serialize::InputArchive& archive) {

@@ -30,6 +30,7 @@ struct CheckpointOptions {
 class Checkpoints {
  public:
   /// Touches no file.
+  /// @throws std::invalid_argument for an empty path, or a `keep` below 1.
   explicit Checkpoints(std::filesystem::path folder, CheckpointOptions options = {})
       : folder_(std::move(folder)), options_(options) {
     if (folder_.empty()) detail::refuse("the checkpoints' folder has an empty name");
@@ -38,14 +39,13 @@ class Checkpoints {
 
   /// Creates the folder and checks that it can be written, so that a bad path shows before the
   /// training and not at the first save. `save` does not need it. Any rank may call it alone.
-  ///
   /// @throws std::system_error if it cannot be created or written.
   void prepare() const { detail::disk::make_writable_folder(folder_); }
 
   /// Saves all of the run's state with rank 0's `blob`, and then removes old checkpoints. The new
   /// one appears whole or not at all, and is on the disk when this returns.
-  ///
-  /// @throws std::system_error if it cannot be written. The run and its checkpoints are unchanged.
+  /// @throws std::system_error if it cannot be written, or another process is saving there. The run
+  /// and its checkpoints are unchanged.
   template <Checkpointable Run>
   SavedCheckpoint save(Run& run, std::string_view blob = {}) const {
     auto const state = run_state(run);
@@ -55,7 +55,6 @@ class Checkpoints {
 
   /// Loads the last one saved that is whole and finite, or the folder itself if it is a checkpoint.
   /// A folder that is missing or has none gives `fresh`.
-  ///
   /// @throws DamagedCheckpoint if there are checkpoints but no good one, and otherwise as
   /// `load_checkpoint` does.
   template <Checkpointable Run>
@@ -64,6 +63,7 @@ class Checkpoints {
   }
 
   /// The last saved first. It reads no tensor, and one rank may call it alone.
+  /// @throws std::system_error if the folder exists but cannot be listed.
   [[nodiscard]] std::vector<CheckpointInfo> list() const {
     auto const all = detail::disk::list_checkpoints(folder_);
     return {all.begin(), all.end()};
@@ -78,7 +78,6 @@ class Checkpoints {
 
 /// Collective. Loads one checkpoint, from any world size, stage, back end or precision. State comes
 /// from the files and settings from the program, and a fatal verdict is cleared.
-///
 /// @throws DamagedCheckpoint if its files are not what was saved; std::invalid_argument for one of
 /// another model or a later format; std::system_error if it cannot be read. Each leaves the run
 /// unchanged.

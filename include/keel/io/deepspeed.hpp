@@ -17,7 +17,7 @@
 #include <keel/io/detail/deepspeed/zero.hpp>
 #include <keel/io/detail/file/loose_json.hpp>
 
-// Reads DeepSpeed's ds_config.json into keel's policies. ProcessGroup keel::deepspeed.
+// Reads DeepSpeed's ds_config.json into keel's policies. Link keel::deepspeed.
 namespace keel {
 namespace detail::deepspeed {
 
@@ -68,7 +68,6 @@ inline std::string read_start(std::string const& path, std::size_t limit) {
 }  // namespace detail::deepspeed
 
 /// Reads a config from its text. Messages call it `name`.
-///
 /// @throws std::invalid_argument for a syntax error, a limit passed, a bad or missing value, or a
 /// setting that would change the mathematics and that keel does not have.
 inline DeepSpeedConfig parse_deepspeed(std::string_view text, DeepSpeedOptions const& options = {},
@@ -83,7 +82,6 @@ inline DeepSpeedConfig parse_deepspeed(std::string_view text, DeepSpeedOptions c
 }
 
 /// The same for a file.
-///
 /// @throws std::system_error if it cannot be read.
 inline DeepSpeedConfig read_deepspeed(std::string const& path,
                                       DeepSpeedOptions const& options = {}) {

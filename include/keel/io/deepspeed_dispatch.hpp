@@ -29,8 +29,8 @@ struct DeepSpeedChoice {
   DeepSpeedConfig const& config;
   Rule rule;
 
-  /// Builds the engine. `more` is what a config does not give: a communicator, a detector,
-  /// `Options`, groups.
+  /// Collective. Builds the engine, and throws as its constructor does. `more` is what a config
+  /// does not give: a communicator, a detector, `Options`, groups.
   template <Backend B, std::copyable... More>
   [[nodiscard]] engine_type<B, More...> engine(B backend, Parameters<T> const& params,
                                                More const&... more) const {
@@ -91,7 +91,6 @@ bool try_rules(DeepSpeedConfig const& config, Run& run) {
 
 /// Calls `run` with the `DeepSpeedChoice` for a config. `Choices` are the element types and rules
 /// that the program is built for, in any order, and `run` is compiled for each pair of them.
-///
 /// @throws std::invalid_argument if the config asks for one that is not among them.
 template <detail::deepspeed::Choice... Choices, std::move_constructible Run>
 void dispatch_deepspeed(DeepSpeedConfig const& config, Run run) {

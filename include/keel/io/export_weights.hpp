@@ -182,7 +182,6 @@ class WeightsWriter {
 
 /// Collective. Rank 0 writes every tensor whole into one safetensors file, a block at a time. The
 /// file appears whole or not at all. A tied tensor is written once, under its first name.
-///
 /// @throws std::system_error if it cannot be written, and std::invalid_argument for a repeated name
 /// or a value that `dtype` cannot hold; on every rank.
 template <Checkpointable Run>

@@ -165,7 +165,6 @@ inline LoadedWeights read_weights(RunState& state, Path const& path,
 
 /// Collective. Sets weights and masters from a safetensors file, a model.safetensors.index.json or
 /// a folder with either. Each rank reads only its part. Slots and counters stay as they are.
-///
 /// @throws std::invalid_argument for a bad file, a missing tensor, another shape, or a value that
 /// is not finite; std::system_error if a file cannot be read. Both leave the run unchanged.
 template <Checkpointable Run>

@@ -37,7 +37,6 @@ class SafetensorsFile {
   using Metadata = std::map<std::string, std::string, std::less<>>;
 
   /// Checks the whole header, and reads none of the data.
-  ///
   /// @throws std::system_error if the file cannot be opened or mapped.
   /// @throws std::invalid_argument if it is not a valid safetensors file.
   explicit SafetensorsFile(std::filesystem::path const& path) : path_(path.string()) {
@@ -66,16 +65,17 @@ class SafetensorsFile {
     return found != tensors_.end() && found->name == name ? &*found : nullptr;
   }
 
-  /// @throws std::invalid_argument if there is no such tensor.
+  /// The tensor of that name, which lasts as long as this object.
+  /// @throws std::invalid_argument if there is none.
   [[nodiscard]] StoredTensor const& at(std::string_view name) const {
     StoredTensor const* const tensor = find(name);
     if (tensor == nullptr) detail::refuse("'", path_, "' has no tensor named '", name, "'");
     return *tensor;
   }
 
-  /// Copies a tensor of 8- to 64-bit floats to host memory, rounding to nearest even.
-  ///
-  /// @throws std::invalid_argument if it has another type, or another shape than `shape`.
+  /// Copies a tensor of 8- to 64-bit floats to the host array `to`, rounding to nearest even.
+  /// @throws std::invalid_argument if it is missing, or has another type or another shape than
+  /// `shape`.
   template <Element T>
   void read(std::string_view name, T* to, Shape const& shape) const {
     using namespace detail;

@@ -108,7 +108,7 @@ class StepLog {
     append,  ///< For a resumed run. A last line that a kill has cut short is ended first.
   };
 
-  /// @throws std::system_error if the file cannot be written, as `write` does.
+  /// @throws std::system_error if `path` cannot be opened for writing.
   explicit StepLog(std::string path, Mode mode = Mode::replace) : path_(std::move(path)) {
     bool const unfinished = mode == Mode::append && ends_mid_line();
     file_.reset(std::fopen(path_.c_str(), mode == Mode::append ? "ab" : "wb"));
@@ -117,6 +117,7 @@ class StepLog {
   }
 
   /// Adds the line that `to_json` gives, and flushes it.
+  /// @throws std::system_error if that fails.
   void write(StepReport const& report, std::initializer_list<Metric> metrics = {}) {
     put(to_json(report, metrics) + '\n');
   }

@@ -10,6 +10,8 @@
 
 #include <keel/core/detail/memory.hpp>
 
+// To the free functions, a bad array is one that is null, misaligned, longer than 2^43 elements or
+// not in the back end's memory, or that overlaps an output where they do not allow it.
 namespace keel {
 
 namespace detail {

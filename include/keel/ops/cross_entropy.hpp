@@ -104,6 +104,7 @@ CrossEntropyResult await_loss(B backend, LogitShape shape, Enqueue enqueue) {
 ///
 /// On CUDA it only enqueues, and with `row_losses` it can be captured. `result` lies in the back
 /// end's memory. A bad target is recorded there and makes the loss NaN, so a step on it is skipped.
+/// @throws std::invalid_argument for a bad array, shape or option, or more than 2^30 rows.
 template <detail::LayerBackend B, Element DX, Element X, ClassIndex Index>
 void cross_entropy_async(B backend, CrossEntropyResult* result, DX* dlogits, X const* logits,
                          Index const* targets, LogitShape shape,
@@ -121,8 +122,8 @@ void cross_entropy_async(B backend, CrossEntropyResult* result, X const* logits,
 }
 
 /// `cross_entropy_async`, which waits and returns the result.
-///
-/// @throws std::invalid_argument if a target is out of range. The outputs have then been written.
+/// @throws std::invalid_argument also if a target is out of range. The outputs have then been
+/// written.
 template <detail::LayerBackend B, Element DX, Element X, ClassIndex Index>
 CrossEntropyResult cross_entropy(B backend, DX* dlogits, X const* logits, Index const* targets,
                                  LogitShape shape, CrossEntropyOptions const& options = {}) {

@@ -23,6 +23,7 @@ Segment gradient_segment(CallCheck<B>& check, std::size_t tensor, T const* grads
 ///
 /// The norm is within 5e-6 of float64's whatever the magnitudes, and has the same bits on every
 /// back end, instruction set, thread count and grid.
+/// @throws std::invalid_argument for a bad array.
 template <Backend B, Element T>
 GradStats grad_stats(B backend, T const* grads, std::int64_t count) {
   using namespace detail;

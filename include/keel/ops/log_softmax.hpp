@@ -27,6 +27,7 @@ std::int64_t count_logits(LayerCall<B> const& call, LogitShape shape) {
 }  // namespace detail
 
 /// y = log(softmax(x)) along each row, and -inf in the padding. `y` may be `x`.
+/// @throws std::invalid_argument for a bad array, no classes, or fewer `padded_classes` than that.
 template <detail::LayerBackend B, Element Y, Element X>
 void log_softmax(B backend, Y* y, X const* x, LogitShape shape) {
   using namespace detail;
@@ -40,6 +41,7 @@ void log_softmax(B backend, Y* y, X const* x, LogitShape shape) {
 }
 
 /// The gradient of x, from the forward pass's `y`, and 0 in the padding. `dx` may be `dy` or `y`.
+/// Throws as `log_softmax` does.
 template <detail::LayerBackend B, Element DX, Element DY, Element Y>
 void log_softmax_backward(B backend, DX* dx, DY const* dy, Y const* y, LogitShape shape) {
   using namespace detail;

@@ -65,7 +65,6 @@ class Mask {
   }
 
   /// Keeps what both keep.
-  ///
   /// @throws std::invalid_argument if both have an array of the same kind.
   [[nodiscard]] friend Mask operator&(Mask a, Mask const& b) {
     a.causal_ = a.causal_ || b.causal_;

@@ -19,7 +19,7 @@ struct NormShape {
   std::int64_t cols = 0;
 };
 
-/// Where a forward pass reports each row's statistics, if they are wanted.
+/// Where a forward pass reports its statistics: arrays of one element a row, each optional.
 struct NormStatistics {
   float* mean = nullptr;           ///< 0 for RMSNorm.
   float* rstd = nullptr;           ///< 1 / sqrt(variance + eps).
@@ -149,15 +149,19 @@ inline std::size_t norm_workspace_size(NormShape shape) {
   return static_cast<std::size_t>(2 * groups * shape.cols);
 }
 
-/// y = (x - mean) / sqrt(variance + eps) * weight + bias. `bias` may be null, and `y` may be `x`.
+/// y = (x - mean) / sqrt(variance + eps) * weight + bias, along each row. `weight` and `bias` have
+/// `shape.cols` elements. `bias` may be null, and `y` may be `x`.
+/// @throws std::invalid_argument for a bad array or shape, or an `eps` that is not a positive,
+/// normal float.
 template <detail::LayerBackend B, Element Y, Element X, Element W>
 void layer_norm(B backend, Y* y, X const* x, W const* weight, std::type_identity_t<W> const* bias,
                 NormShape shape, double eps, NormStatistics statistics = {}) {
   detail::run_norm<true>(backend, y, x, weight, bias, shape, eps, statistics);
 }
 
-/// The gradients of `layer_norm`. `dweight` and `dbias` may be null, and `dx` may be `dy`. Their
-/// bits depend on no thread count, grid or back end.
+/// The gradients of `layer_norm`, from its `x`, `weight` and `eps`. `dweight` and `dbias` may be
+/// null, and `dx` may be `dy`. Their bits depend on no thread count, grid or back end.
+/// @throws std::invalid_argument as `layer_norm` does, and for a workspace that is too small.
 template <detail::LayerBackend B, Element DX, Element G, Element DY, Element X, Element W>
 void layer_norm_backward(B backend, DX* dx, G* dweight, std::type_identity_t<G>* dbias,
                          DY const* dy, X const* x, W const* weight, NormShape shape, double eps,
@@ -174,7 +178,7 @@ void layer_norm_backward(B backend, DX* dx, std::nullptr_t /*dweight*/, std::nul
                       options);
 }
 
-/// y = x / sqrt(mean(x^2) + eps) * weight. `y` may be `x`.
+/// y = x / sqrt(mean(x^2) + eps) * weight, on the terms of `layer_norm`.
 template <detail::LayerBackend B, Element Y, Element X, Element W>
 void rms_norm(B backend, Y* y, X const* x, W const* weight, NormShape shape, double eps,
               NormStatistics statistics = {}) {

@@ -12,6 +12,8 @@ namespace keel {
 ///
 /// It takes the shape and mask that attention takes, so the two cannot disagree. Heads and
 /// causality play no part, and a `Mask::keep` must be the same for all heads and queries.
+/// @throws std::invalid_argument for a bad array, a mask that does not fit, or more queries than
+/// keys.
 template <detail::LayerBackend B>
 void position_ids(B backend, std::int32_t* positions, AttentionShape shape, Mask const& mask) {
   using namespace detail;

@@ -96,9 +96,8 @@ class Probes {
 
   /// Enqueues one read of `values`, in the forward or the backward pass. It neither waits nor
   /// allocates on the back end, so a CUDA graph can capture it.
-  ///
-  /// @throws std::invalid_argument for a name of more than 63 bytes, one name too many, or memory
-  /// that the back end cannot read.
+  /// @throws std::invalid_argument for a name of more than 63 bytes, one name too many, one that
+  /// `record_gradient` has used, or memory that the back end cannot read.
   template <Element T>
   void record(ProbeLabel name, T const* values, std::int64_t count) {
     measure(name, values, count, nullptr);

@@ -37,6 +37,7 @@ struct Misfit {
 /// A tensor is too large if `margin` times its peak is past 65504, and too small if its root mean
 /// square is below fp16's normal range. Gradients are judged under the highest loss scale at which
 /// the largest of them fits.
+/// @throws std::invalid_argument if `margin` is below 1 or not finite.
 inline std::vector<Misfit> audit_fp16(std::span<ProbeRange const> ranges, double margin = 2) {
   constexpr double largest = 65504;
   constexpr double smallest = 0x1p-14;
@@ -78,6 +79,8 @@ inline std::ostream& operator<<(std::ostream& out, Misfit const& misfit) {
 
 /// The name of the first probe, in the order of `ours`, on which two runs of one model differ by
 /// more than a share `tolerance`: the same batch on two back ends, say.
+/// @returns nothing if all agree. A probe that only one run has counts as a difference.
+/// @throws std::invalid_argument if `tolerance` is negative or not finite.
 inline std::optional<std::string> first_difference(std::span<ProbeRange const> ours,
                                                    std::span<ProbeRange const> theirs,
                                                    double tolerance = 1e-2) {

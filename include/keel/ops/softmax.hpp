@@ -12,6 +12,8 @@ namespace keel {
 /// there. A row with nothing kept is all 0. `y` may be `x`.
 ///
 /// A row's bits depend neither on its leading or trailing padding nor on other rows.
+/// @throws std::invalid_argument for a bad array, a mask that does not fit `shape`, or a `scale`
+/// that is not a positive, normal float.
 template <detail::LayerBackend B, Element Y, Element X>
 void masked_softmax(B backend, Y* y, X const* x, AttentionShape shape, Mask const& mask,
                     double scale) {
@@ -27,7 +29,8 @@ void masked_softmax(B backend, Y* y, X const* x, AttentionShape shape, Mask cons
 }
 
 /// The gradient of x, from the forward pass's `y`, `mask` and `scale`. It is 0 at excluded
-/// positions, whatever `dy` and `y` hold there. `dx` may be `dy` or `y`.
+/// positions, whatever `dy` and `y` hold there. `dx` may be `dy` or `y`. Throws as `masked_softmax`
+/// does.
 template <detail::LayerBackend B, Element DX, Element DY, Element Y>
 void masked_softmax_backward(B backend, DX* dx, DY const* dy, Y const* y, AttentionShape shape,
                              Mask const& mask, double scale) {

@@ -65,6 +65,7 @@ Accumulate<Native<From>> accumulate_op(double weight) {
 }  // namespace detail
 
 /// to[i] = from[i], rounded to nearest even. A value past the range of `To` becomes infinite.
+/// @throws std::invalid_argument for a bad array. `to` and `from` may not overlap.
 template <Backend B, Element To, Element From>
 void cast(B backend, To* to, From const* from, std::int64_t count) {
   using namespace detail;
@@ -72,6 +73,7 @@ void cast(B backend, To* to, From const* from, std::int64_t count) {
 }
 
 /// The same for many tensors, in one launch.
+/// @throws std::invalid_argument also if the lists, or a pair of tensors, differ in length.
 template <Backend B, TensorRange To, TensorRange From>
 void cast(B backend, To&& to, From const& from) {
   using namespace detail;
@@ -79,12 +81,13 @@ void cast(B backend, To&& to, From const& from) {
 }
 
 /// sum[i] += weight * values[i], in fp32 and rounded once.
+/// @throws std::invalid_argument for a bad array, or a `weight` that is not a finite float.
 template <Backend B, Element From>
 void accumulate(B backend, float* sum, From const* values, std::int64_t count, double weight = 1) {
   detail::transfer(backend, "accumulate", detail::accumulate_op<From>(weight), sum, values, count);
 }
 
-/// The same for many tensors, in one launch.
+/// The same for many tensors, in one launch. The lists must pair up, as for `cast`.
 template <Backend B, TensorRange To, TensorRange From>
   requires std::same_as<detail::ElementIn<To>, float>
 void accumulate(B backend, To&& sums, From const& values, double weight = 1) {

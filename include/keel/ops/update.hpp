@@ -130,10 +130,11 @@ auto as_list(L const& tensors) -> decltype(as_list(*std::ranges::data(tensors)))
 template <class T>
 concept UpdateTensors = requires(T const& tensors) { detail::as_list(tensors); };
 
-/// Applies a rule in one fused pass, and waits for the result.
-///
-/// This is the bare kernel: it does not skip. No non-finite value is stored, though: such an
-/// element keeps its state and is counted.
+/// Applies `rule`, at its own `lr`, to `tensors` in one fused pass, and waits for the counts. This
+/// is the bare kernel: it does not skip. No non-finite value is stored, though: such an element
+/// keeps its state and is counted.
+/// @throws std::invalid_argument for a bad array, setting or option, or a master that `State` does
+/// not keep.
 template <Backend B, UpdateRule Rule, UpdateTensors Tensors>
 UpdateResult update(B backend, Rule const& rule, Tensors const& tensors,
                     UpdateOptions options = {}) {
