@@ -25,6 +25,7 @@ add_subdirectory(cases)
 add_subdirectory(gpt)
 add_subdirectory(plan)
 add_subdirectory(manual)
+add_subdirectory(tutorial)
 
 if(NOT KEEL_BUILD_TESTS)
   return()
