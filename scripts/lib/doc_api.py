@@ -5,25 +5,84 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import groupby
 from pathlib import Path
 from xml.etree.ElementTree import Element, parse
 
-FOLDERS = {
-    "train": "Optimizer and Engine",
-    "policy": "Policies",
-    "core": "Types, tensors and reports",
-    "ops": "Kernels and probes",
-    "math": "Arithmetic for your own policies",
-    "cpu": "The CPU back end",
-    "cuda": "The CUDA back end",
-    "comm": "Communicators",
-    "io": "Files",
-    "interop": "LibTorch",
+from check_includes import Graph, reached, read
+from doc_code import slug
+
+# Each page's title and sections. A section lists what it holds, in order: public names, and
+# patterns for the headers, under keel/, whose other names it takes. The first match counts.
+SUBJECTS = {
+    "Optimizer": {
+        "Optimizer": "Optimizer Options Group Number train/optimizer.* train/step.*",
+        "Tensors": "Parameters core/parameters.* core/shape.*",
+        "Reports and errors": "StepReport core/cause.* core/report.* core/explain.*",
+    },
+    "Engine": {
+        "Engine": "Engine TensorInit Pass train/pass.* train/engine*",
+        "Batch plans": "policy/batch_size.* AnyBatchSize policy/dataset.* policy/plan.*",
+        "Sharding": "policy/sharding.*",
+    },
+    "Distributed training": {
+        "Communicators": "core/communicator.* comm/single_rank.*",
+        "MPI": "comm/mpi.*",
+        "NCCL": "comm/nccl.*",
+        "Launchers": "comm/launcher.*",
+    },
+    "Policies": {
+        "Update rules": "UpdateRule RuleStep max_slots policy/rules.*",
+        "Loss scales": "policy/scale.* policy/*_scale.* policy/peer_scales.*",
+        "Clipping": "policy/clip.* AnyClip",
+        "Schedules": "policy/schedule.* policy/peer_schedules.* AnySchedule",
+        "Storing state": "StatePolicy policy/state.* RandomBits math/rounding.*",
+    },
+    "Writing policies": {
+        "Facts and fields": "policy/facts.*",
+        "Arithmetic": "math/lanes.* math/scalar.* math/elementary.*",
+    },
+    "Diagnosis and recovery": {
+        "Guards": "policy/detector.* policy/guards.*",
+        "Retry and rollback": "policy/recovery.*",
+        "Probes": "Probing ops/probes.* ops/ranges.*",
+        "Cross-checks": "train/cross_check.*",
+        "The log": "io/step_log.*",
+    },
+    "Checkpoints and weights": {
+        "Checkpoints": "Checkpoints io/checkpoint* DamagedCheckpoint train/run_ref.*",
+        "Loading weights": "io/load_weights.* io/saturation.*",
+        "Exporting weights": "io/export_weights.*",
+        "Safetensors files": "io/safetensors.*",
+    },
+    "DeepSpeed configs": {
+        "Reading a config": "io/deepspeed.* io/deepspeed_config.*",
+        "Making an engine": "io/deepspeed_dispatch.*",
+    },
+    "LibTorch": {"The adapter": "TorchOptimizer TorchParameters interop/*"},
+    "Kernels": {
+        "Step kernels": "ops/grad_stats.* ops/update.* ops/transfer.* ops/call.*",
+        "Attention": "ops/softmax.* ops/mask.* ops/position_ids.*",
+        "Norms": "ops/norm.* NormMoments",
+        "Losses": "ops/log_softmax.* ops/cross_entropy.* CrossEntropyResult",
+    },
+    "Types and back ends": {
+        "Element types": "core/float16.* core/element.*",
+        "The CPU": "Backend cpu/*",
+        "CUDA": "cuda/*",
+    },
 }
+# What a program includes. A section names the first of these that brings all its entries.
+INCLUDES = """
+optimizer.hpp keel.hpp layers.hpp optimizer.cuh comm/mpi.hpp comm/nccl.cuh io/step_log.hpp
+io/safetensors.hpp io/load_weights.hpp io/export_weights.hpp io/checkpoint.hpp io/deepspeed.hpp
+io/deepspeed_dispatch.hpp interop/libtorch.hpp
+""".split()
 NOTICE = "<!-- scripts/docs writes this page from the headers' comments. -->\n"
+LABELS = {"return": "Returns", "pre": "Requires"}
 DOXYFILE = """
 INPUT = include/keel
 RECURSIVE = YES
@@ -50,6 +109,7 @@ WARN_IF_DOC_ERROR = NO
 class Entry:
     header: str
     line: int
+    name: str
     text: str
 
 
@@ -64,11 +124,15 @@ def prose(node: Element) -> str:
     """A comment as Markdown."""
     if node.tag == "computeroutput":
         return f"`{''.join(node.itertext())}`"
-    if node.tag == "parameteritem":
-        meaning = node.find("parameterdescription")
-        assert meaning is not None
-        return f"\n\nThrows `{plain(node.find('parameternamelist'))}` {prose(meaning).strip()}"
+    if node.tag == "parameterlist":
+        form = "Throws `{}` {}" if node.get("kind") == "exception" else "`{}`: {}"
+        return "".join(
+            "\n\n" + form.format(plain(name), prose(text).strip()) for name, text in node
+        )
     inner = (node.text or "") + "".join(prose(child) + (child.tail or "") for child in node)
+    if node.tag == "simplesect":
+        kind = node.attrib["kind"]
+        return f"\n\n{LABELS.get(kind, kind.capitalize() + ':')} {inner}"
     return inner + "\n\n" if node.tag == "para" else inner
 
 
@@ -129,8 +193,8 @@ def place(node: Element) -> tuple[str, int]:
 
 
 def entry(node: Element, name: str, declaration: str, body: str = "") -> Entry:
-    parts = [f"### {name.removeprefix('keel::')}", declaration, *comment(node), body]
-    return Entry(*place(node), "\n\n".join(filter(None, parts)))
+    text = "\n\n".join(filter(None, [declaration, *comment(node), body]))
+    return Entry(*place(node), name.removeprefix("keel::"), text)
 
 
 def entries(compound: Element) -> Iterator[Entry]:
@@ -154,7 +218,7 @@ def entries(compound: Element) -> Iterator[Entry]:
             yield entry(member, title, f"`{signature(member)}`", items(member.findall("enumvalue")))
 
 
-def pages() -> dict[str, str]:
+def public_entries() -> list[Entry]:
     found: list[Entry] = []
     with tempfile.TemporaryDirectory() as folder:
         settings = f"{DOXYFILE}OUTPUT_DIRECTORY = {folder}\n"
@@ -162,38 +226,70 @@ def pages() -> dict[str, str]:
         for path in Path(folder, "xml").glob("*.xml"):
             for compound in parse(path).iterfind("compounddef"):
                 found += entries(compound)
+    return sorted(found)
 
-    sections: dict[str, list[str]] = defaultdict(list)
-    header = ""
-    for item in sorted(found):
-        page = sections[item.header.split("/")[1]]
-        if item.header != header:
-            header = item.header
-            page.append(f"## [{header}](../../include/{header})")
-        page.append(item.text)
-    written = {
-        f"{folder}.md": "\n\n".join([f"{NOTICE}# {FOLDERS[folder]}", *parts]) + "\n"
-        for folder, parts in sections.items()
-    }
-    rows = "".join(
-        f"| [{title}]({name}.md) | `keel/{name}/` |\n" for name, title in FOLDERS.items()
-    )
+
+def by_pattern(found: list[Entry]) -> dict[str, list[Entry]]:
+    """The entries that each name or pattern in SUBJECTS takes."""
+    sections = (section for page in SUBJECTS.values() for section in page.values())
+    taken: dict[str, list[Entry]] = {word: [] for section in sections for word in section.split()}
+    for item in found:
+        matches = [word for word in taken if word == item.name.partition("::")[0]]
+        matches += [word for word in taken if fnmatchcase(item.header, f"keel/{word}")]
+        if not matches:
+            sys.exit(f"{item.name} in {item.header} has no subject; add it to {__file__}")
+        taken[matches[0]].append(item)
+    return taken
+
+
+def section(title: str, members: list[Entry], graph: Graph) -> str:
+    headers = {item.header for item in members}
+    paths = (f"keel/{name}" for name in INCLUDES)
+    include = next((path for path in paths if headers <= {path, *reached(graph, path)}), None)
+    if include is None:
+        sys.exit(f"no one header brings all of '{title}': {', '.join(sorted(headers))}")
+    parts = [f"## {title}", f"Include `<{include}>`."]
+    for (name, header), overloads in groupby(members, lambda item: (item.name, item.header)):
+        parts += [f"### [{name}](../../include/{header})", *(item.text for item in overloads)]
+    return "\n\n".join(parts)
+
+
+def pages() -> dict[str, str]:
+    taken, graph = by_pattern(public_entries()), read(Path("include"))
+    if unused := [word for word, members in taken.items() if not members]:
+        sys.exit(f"nothing public matches {', '.join(unused)} in {__file__}")
+    written, rows = {}, ""
+    for subject, sections in SUBJECTS.items():
+        name = f"{slug(subject)}.md"
+        parts = [
+            section(title, [item for word in words.split() for item in taken[word]], graph)
+            for title, words in sections.items()
+        ]
+        written[name] = "\n\n".join([f"{NOTICE}# {subject}", *parts]) + "\n"
+        links = ", ".join(f"[{title}]({name}#{slug(title)})" for title in sections)
+        rows += f"| [{subject}]({name}) | {links} |\n"
     scope = "All is in the namespace `keel`. What is in `keel::detail` may change."
-    index = f"{NOTICE}# API reference\n\n{scope}\n\n"
-    return written | {"README.md": f"{index}| Page | Headers |\n|---|---|\n{rows}"}
+    index = f"{NOTICE}# API reference\n\n{scope} Each name links to its source.\n\n"
+    return written | {"README.md": f"{index}| Subject | Sections |\n|---|---|\n{rows}"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="report stale pages, and write none")
     check = parser.parse_args().check
-    for name, text in pages().items():
-        page = Path("docs/api", name)
-        if not check:
-            page.parent.mkdir(exist_ok=True)
-            page.write_text(text)
-        elif not page.exists() or page.read_text() != text:
+    folder, written = Path("docs/api"), pages()
+    present = {page.name: page.read_text() for page in folder.glob("*.md")}
+    for name in sorted(written | present):
+        page = folder / name
+        if written.get(name) == present.get(name):
+            continue
+        if check:
             sys.exit(f"{page} is stale; run scripts/docs")
+        if name in written:
+            folder.mkdir(exist_ok=True)
+            page.write_text(written[name])
+        else:
+            page.unlink()
 
 
 if __name__ == "__main__":

@@ -2,6 +2,9 @@
 
 A block follows a line `<!-- path#name -->`. It holds that file's lines between the comments
 `[name]` and `[end]`, or with no name the whole file. Only commands and diagrams go without.
+
+Each link must reach a file and a heading, each page must be linked from another, and each page that
+a source file names must exist.
 """
 
 import argparse
@@ -17,6 +20,8 @@ BLOCK = re.compile(
     re.MULTILINE | re.DOTALL,
 )
 UNCOMPILED = {"", "sh", "mermaid"}
+GENERATED = Path("docs/api")
+SOURCES = ["bench", "cmake", "examples", "include", "scripts"]
 
 
 def cut(path: Path, name: str | None) -> str:
@@ -43,33 +48,56 @@ def filled(page: Path) -> str:
     return BLOCK.sub(fill, page.read_text())
 
 
+def slug(title: str) -> str:
+    """The anchor that GitHub gives a heading."""
+    words = re.sub(r"\]\([^)]*\)", "", title.lower())
+    return re.sub(r"[^\w -]", "", words).replace(" ", "-")
+
+
 def anchors(page: Path) -> set[str]:
     titles = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+    return set(map(slug, titles))
 
 
-def broken_links(page: Path) -> Iterator[str]:
-    prose = re.sub(r"`[^`]*`", "", BLOCK.sub("", page.read_text()))
-    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose):
-        path, _, anchor = link.partition("#")
-        target = page.parent / path if path else page
-        if not target.exists() or (anchor and anchor not in anchors(target)):
-            yield f"{page} has a link to nothing: {link}"
+def link_faults(pages: list[Path]) -> Iterator[str]:
+    linked = set()
+    for page in pages:
+        prose = re.sub(r"`[^`]*`", "", BLOCK.sub("", page.read_text()))
+        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                yield f"{page} has a link to nothing: {link}"
+            elif not target.samefile(page):
+                linked.add(target.resolve())
+    for page in pages:
+        if page != Path("README.md") and page.resolve() not in linked:
+            yield f"no page links to {page}"
+
+
+def source_faults() -> Iterator[str]:
+    files = (path for folder in SOURCES for path in Path(folder).rglob("*") if path.is_file())
+    for path in sorted(files):
+        for page in re.findall(r"\bdocs/[\w/-]+\.md", path.read_text(errors="replace")):
+            if not Path(page).exists():
+                yield f"{path} names a page that is gone: {page}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="report stale pages, and write none")
     check = parser.parse_args().check
+    pages = sorted([*Path().glob("*.md"), *Path("docs").rglob("*.md")])
     faults: list[str] = []
-    for page in sorted([*Path().glob("*.md"), *Path("docs").glob("*.md")]):
+    for page in pages:
+        if page.parent == GENERATED:
+            continue
         text = filled(page)
         if not check:
             page.write_text(text)
         elif text != page.read_text():
             faults.append(f"the code in {page} is stale; run scripts/docs")
-        faults += broken_links(page)
-    sys.exit("\n".join(faults) or None)
+    sys.exit("\n".join([*faults, *link_faults(pages), *source_faults()]) or None)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ def complaint(files, script, argument):
             path = Path(folder, name)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text)
-        command = [sys.executable, SCRIPTS / script, argument]
+        command = [sys.executable, "-B", SCRIPTS / script, argument]
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert (result.returncode != 0) == bool(result.stderr), result
     return result.stderr
@@ -28,9 +28,9 @@ def includes(*chain):
     return complaint(files, "check_includes.py", ".")
 
 
-def manual(page):
+def manual(page, others=None):
     files = {"README.md": page, "a.cpp": "// [part]\n  int x;\n// [end]\n"}
-    return complaint(files, "doc_code.py", "--check")
+    return complaint(files | (others or {}), "doc_code.py", "--check")
 
 
 class Checks(unittest.TestCase):
@@ -56,6 +56,19 @@ class Checks(unittest.TestCase):
         self.assertIn("cut from no file", manual("```cpp\nint x;\n```\n"))
         self.assertIn("link to nothing", manual("[a](#b)\n"))
         self.assertIn("link to nothing", manual("[a](b.md)\n"))
+
+    def test_links_between_pages(self):
+        pages = {"docs/api/b.md": "# [B](../../a.cpp)\n[b](#b)\n", "scripts/c": "docs/api/b.md"}
+        self.assertEqual(manual("[a](docs/api/b.md#b)\n", pages), "")
+        self.assertIn("link to nothing", manual("[a](docs/api/b.md#c)\n", pages))
+        self.assertIn("link to nothing", manual("", {"docs/api/b.md": "[a](c.md)\n"}))
+        self.assertIn("no page links to docs/api/b.md", manual("", pages))
+        self.assertIn("page that is gone", manual("", {"scripts/c": "See docs/b.md."}))
+
+    def test_a_public_name_needs_a_subject(self):
+        files = {"include/keel/core/new.hpp": "namespace keel {\nstruct Stray {};\n}\n"}
+        words = "Stray in keel/core/new.hpp has no subject"
+        self.assertIn(words, complaint(files, "doc_api.py", "--check"))
 
 
 if __name__ == "__main__":
