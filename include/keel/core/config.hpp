@@ -5,6 +5,13 @@
     "keel needs C++20: pass -std=c++20, or in CMake link keel::keel, and keel::cuda for .cu files."
 #endif
 
+#define KEEL_VERSION_MAJOR 0
+#define KEEL_VERSION_MINOR 2
+#define KEEL_VERSION_PATCH 0
+
+/// The release as one number that `#if` can compare: 1.2.3 is 10203.
+#define KEEL_VERSION (KEEL_VERSION_MAJOR * 10000 + KEEL_VERSION_MINOR * 100 + KEEL_VERSION_PATCH)
+
 /// Marks a function that runs on both back ends. Every policy member that a step calls needs it.
 #if defined(__CUDACC__)
 #define KEEL_HD __host__ __device__

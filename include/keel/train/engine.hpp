@@ -59,7 +59,7 @@ class Engine {
                 return parts.updater.with_step([&](auto& step) {
                   detail::ShardPlan const& plan = parts.shards.plan;
                   return detail::snapshot_bytes<detail::Native<T>, Resolved>(
-                      step.segments(), step.tensors(), step.groups(), plan.stage == 0, plan.rank,
+                      step.segments(), step.tensors(), step.groups(), !plan.shards_state(), plan.rank,
                       plan.world);
                 });
               };

@@ -36,7 +36,7 @@ EngineMemory engine_memory(Parameters<T> const& params, int world, int rank,
   std::size_t const state = StepLayout<Native<T>, Resolved>::bytes(groups, segments);
   std::size_t const snapshots =
       Extras<Cpu, Settings...>::snapshots(settings...) *
-      snapshot_bytes<Native<T>, Resolved>(segments, tensors, groups, plan.stage == 0, rank, world);
+      snapshot_bytes<Native<T>, Resolved>(segments, tensors, groups, !plan.shards_state(), rank, world);
   return {device.used() + ProcessGroup<Cpu>::relay_bytes(world) +
               RecordExchange<Cpu>::bytes(world) +
               Extras<Cpu, Settings...>::device_bytes(settings...) + (plan.offload ? 0 : state),

@@ -103,7 +103,7 @@ std::vector<float> read_tensor(ShardedModel<B> const& shards, Step& step, std::s
     if (static_cast<std::size_t>(segment.tensor) == index)
       read_field(step.device(), step.slice(segment), field, values);
   }
-  if (shards.plan.stage > 0) shards.comm.host_all_reduce(values);
+  if (shards.plan.shards_state()) shards.comm.host_all_reduce(values);
   return values;
 }
 
@@ -123,7 +123,7 @@ std::uint64_t master_digest(ShardedModel<B> const& shards, Step& step) {
     row.weight_type = DType::f32;
   }
   std::uint64_t const own = checksum<T>(step.device(), std::move(rows));
-  if (shards.plan.stage == 0) return own;
+  if (!shards.plan.shards_state()) return own;
   std::uint64_t sum = 0;
   for (std::uint64_t const part : shards.comm.host_all_gather(own)) sum += part;
   return sum;

@@ -89,7 +89,7 @@ class EngineCore {
       parts_->updater.with_step(
           [&](auto& step) { write_tensor(comm_.main(), step, tensor, shares[index], values); });
     }
-    parts_->store.forget();
+    parts_->store.invalidate();
     needs_values_ = false;
   }
 
@@ -205,7 +205,7 @@ class EngineCore {
 
   /// Follows a change to this rank's shares of the weights.
   void publish(bool complete) {
-    parts_->store.forget();
+    parts_->store.invalidate();
     parts_->store.distribute_all();
     needs_values_ = needs_values_ && !complete;
   }

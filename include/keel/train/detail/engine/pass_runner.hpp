@@ -21,13 +21,13 @@ namespace keel::detail {
 template <Backend B, Element T>
 class PassRunner final : public PassDriver {
  public:
-  PassRunner(ShardedModel<B> const& shards, RecordExchange<B> const& records,
+  PassRunner(ShardedModel<B> const& model, RecordExchange<B> const& records,
              WeightStore<B, T>& store)
-      : model_(shards),
+      : model_(model),
         records_(records),
         store_(store),
-        reducer_(shards, records.own()),
-        units_(shards.layout.units().size() - 1),
+        reducer_(model, records.own()),
+        units_(model.layout.units().size() - 1),
         used_in_pass_(tensors().size()),
         used_in_window_(tensors().size()) {}
 

@@ -82,7 +82,7 @@ class Updater {
   /// now: this step's if the host is to `wait` or has had to anyway, and otherwise the one
   /// before's.
   std::optional<Progress<P>> step(std::int64_t position, bool wait) {
-    store_.forget();
+    store_.invalidate();
     if (offloaded_) {
       Progress<P> const verdict = step_on_host(*offloaded_, position);
       if (watcher.after) watcher.after();
@@ -173,7 +173,7 @@ class Updater {
       if (model_.layout.strips()[bucket.strip].frozen) continue;
       std::size_t const count = model_.plan.held(bucket).size();
       step.update(std::exchange(first, first + count), count);
-      store_.publish(b);
+      store_.distribute(b);
     }
     comm_.join();
     return step.progress();

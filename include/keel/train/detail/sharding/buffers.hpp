@@ -20,20 +20,25 @@ struct ShardPlan : Sharding {
   int world;
   int rank;
 
+  // All that the stage decides.
+  [[nodiscard]] bool shards_state() const { return stage >= 1; }
+  [[nodiscard]] bool shards_gradients() const { return stage >= 2; }
+  [[nodiscard]] bool shards_weights() const { return stage >= 3; }
+
   /// One rank adds its micro-batches in order whichever reduction is asked for.
   [[nodiscard]] bool ordered() const { return reduction == Reduction::ordered || world == 1; }
 
   /// Whether a rank sums all its own gradients, so that ranks meet only once an update.
-  [[nodiscard]] bool sums_locally() const { return !ordered() && stage < 2 && !offload; }
+  [[nodiscard]] bool sums_locally() const { return !ordered() && !shards_gradients() && !offload; }
 
   /// The pieces whose state this rank holds.
   [[nodiscard]] std::vector<Piece> held(Bucket const& bucket) const {
-    return stage == 0 ? bucket.pieces : ShardLayout::owned(bucket, rank);
+    return shards_state() ? ShardLayout::owned(bucket, rank) : bucket.pieces;
   }
 
   /// The pieces whose declared weights this rank keeps between passes.
   [[nodiscard]] std::vector<Piece> resident(Bucket const& bucket) const {
-    return stage < 3 ? bucket.pieces : held(bucket);
+    return shards_weights() ? held(bucket) : bucket.pieces;
   }
 };
 
@@ -68,7 +73,7 @@ struct PlannedTable {
 };
 
 struct BucketArrays {
-  BucketView weights;      ///< Of declared tensors: whole, but under stage 3 a slice.
+  BucketView weights;      ///< Of declared tensors: whole, unless weights are sharded.
   BucketView sums;         ///< The fp32 accumulator; on the host under offload.
   BucketView device_sums;  ///< Where kernels add to it: the same, but under offload a staging copy.
   BucketView host_weights;      ///< Under offload, what the host's update writes.
@@ -83,7 +88,7 @@ struct ShardBuffers {
   std::vector<BucketArrays> buckets;
   std::vector<std::byte*> strip_weights;
   std::array<std::byte*, 3> lent_grads{};    ///< For the root, even units and odd units.
-  std::array<std::byte*, 3> lent_weights{};  ///< The same, under stage 3.
+  std::array<std::byte*, 3> lent_weights{};  ///< The same, if weights are sharded.
   void* staging = nullptr;                   ///< A bucket as it is received or widened.
   void* packed = nullptr;                    ///< A bucket of borrowed tensors.
   float* tokens = nullptr;                   ///< Each rank's in this round, and then a 1.
@@ -109,7 +114,7 @@ struct ShardBuffers {
       if (plan.offload) buckets[b].device_sums.data = sum_staging;
       take_tables(device, buckets[b], bucket, tensors, plan);
     }
-    if (plan.digest_every > 0 && plan.stage < 3) take_replica(device, tensors, layout);
+    if (plan.digest_every > 0 && !plan.shards_weights()) take_replica(device, tensors, layout);
   }
 
   static std::size_t buffer_of(std::size_t unit) { return unit == 0 ? 0 : 1 + unit % 2; }
@@ -163,7 +168,7 @@ struct ShardBuffers {
     for (std::size_t unit = 0; unit < layout.units().size(); ++unit) {
       std::size_t const i = buffer_of(unit);
       grad_bytes[i] = greatest(grad_bytes[i], layout.units()[unit].grad_bytes);
-      if (plan.stage == 3)
+      if (plan.shards_weights())
         weight_bytes[i] = greatest(weight_bytes[i], layout.units()[unit].weight_bytes);
     }
     for (std::size_t i = 0; i < lent_grads.size(); ++i) {
@@ -184,7 +189,7 @@ struct ShardBuffers {
         packed_bytes =
             greatest(packed_bytes, whole * greatest(grad_size, size_of(strip.weight_type)));
       }
-      sum_bytes = greatest(sum_bytes, 4 * (plan.stage == 0 ? whole : bucket.shard_size));
+      sum_bytes = greatest(sum_bytes, 4 * (plan.shards_state() ? bucket.shard_size : whole));
     }
     if (plan.world > 1 && !plan.sums_locally()) staging = device.take_bytes(staging_bytes);
     packed = device.take_bytes(packed_bytes);
@@ -194,23 +199,23 @@ struct ShardBuffers {
   void take_strip(Arena& device, Arena& host, Strip const& strip, ShardLayout const& layout,
                   ShardPlan const& plan) {
     auto const take = [&](Arena& arena, BucketView BucketArrays::* view, DType type, bool whole) {
-      std::int64_t const shares = whole ? 1 : plan.world;
-      auto* const data = arena.take<std::byte>(strip.size / shares * size_of(type));
+      std::int64_t const parts = whole ? 1 : plan.world;
+      auto* const data = arena.take<std::byte>(strip.size / parts * size_of(type));
       for (std::size_t b = strip.first_bucket; b < strip.end_bucket; ++b) {
         Bucket const& bucket = layout.buckets()[b];
         buckets[b].*view = {
-            data != nullptr ? data + bucket.start / shares * size_of(type) : nullptr, type,
-            whole ? 0 : plan.rank * bucket.shard_size, plan.world * bucket.shard_size / shares};
+            data != nullptr ? data + bucket.start / parts * size_of(type) : nullptr, type,
+            whole ? 0 : plan.rank * bucket.shard_size, plan.world * bucket.shard_size / parts};
       }
       return data;
     };
     strip_weights.push_back(
         strip.borrowed ? nullptr
-                       : take(device, &BucketArrays::weights, strip.weight_type, plan.stage < 3));
+                       : take(device, &BucketArrays::weights, strip.weight_type, !plan.shards_weights()));
     if (strip.frozen) return;
     take(plan.offload ? host : device, &BucketArrays::sums, DType::f32,
-         plan.stage == 0 || plan.sums_locally());
-    if (plan.offload) take(host, &BucketArrays::host_weights, strip.weight_type, plan.stage == 0);
+         !plan.shards_state() || plan.sums_locally());
+    if (plan.offload) take(host, &BucketArrays::host_weights, strip.weight_type, !plan.shards_state());
   }
 
   static void take_tables(Arena& device, BucketArrays& arrays, Bucket const& bucket,

@@ -14,11 +14,11 @@ namespace keel::detail {
 template <Backend B, Element T>
 class Reducer {
  public:
-  Reducer(ShardedModel<B> const& shards, StepRecord* record)
-      : model_(shards),
-        comm_(shards.comm),
+  Reducer(ShardedModel<B> const& model, StepRecord* record)
+      : model_(model),
+        comm_(model.comm),
         record_(record),
-        sent_usage_(shards.tensors.all().size()) {}
+        sent_usage_(model.tensors.all().size()) {}
 
   void begin_round(std::int64_t round, std::int64_t rounds, std::int64_t tokens) {
     first_batch_ = round * plan().world;
@@ -112,7 +112,7 @@ class Reducer {
     comm_.run([table = own.owned.table, record = &record_->grads](Device<B> const& device) {
       device.template stats<float>(table, nullptr, record);
     });
-    if (plan().stage == 0) comm_.all_gather(sums, 4 * bucket.shard_size);
+    if (!plan().shards_state()) comm_.all_gather(sums, 4 * bucket.shard_size);
   }
 
   void sum_at_owner(Bucket const& bucket, BucketArrays const& own, void const* source,
@@ -137,7 +137,7 @@ class Reducer {
       record != nullptr ? device.write_and_measure(table, op, record, notes)
                         : device.elementwise(table, op, notes);
     });
-    if (last_ && plan().stage == 0) {
+    if (last_ && !plan().shards_state()) {
       comm_.all_gather(own.device_sums.data, 4 * bucket.shard_size);
       if (plan().offload) comm_.copy(own.sums.data, own.device_sums.data, own.sums.bytes());
     } else if (plan().offload) {

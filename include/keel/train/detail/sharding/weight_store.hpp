@@ -8,16 +8,16 @@
 
 namespace keel::detail {
 
-/// Brings weights from their owners to the model: after each update, or under stage 3 unit by unit.
+/// Brings weights from their owners to the model: after each update, or if they are sharded, unit by unit.
 template <Backend B, Element T>
 class WeightStore {
  public:
-  explicit WeightStore(ShardedModel<B> const& shards) : model_(shards), comm_(shards.comm) {}
+  explicit WeightStore(ShardedModel<B> const& model) : model_(model), comm_(model.comm) {}
 
   /// Starts to gather a unit, unless its buffer still holds it.
   void fetch(std::size_t unit) {
     std::size_t& resident = resident_[ShardBuffers::buffer_of(unit)];
-    if (model_.plan.stage < 3 || resident == unit) return;
+    if (!model_.plan.shards_weights() || resident == unit) return;
     resident = unit;
     auto const phase = comm_.main().phase("keel gather");
     comm_.follow();
@@ -29,7 +29,7 @@ class WeightStore {
   }
 
   void await(std::size_t unit) const {
-    if (model_.plan.stage == 3) comm_.await(mark_of(Mark::root_weights, unit));
+    if (model_.plan.shards_weights()) comm_.await(mark_of(Mark::root_weights, unit));
   }
 
   /// Valid once the tensor's unit has been fetched and awaited.
@@ -37,27 +37,27 @@ class WeightStore {
     Tensor const& tensor = model_.tensors.all()[index];
     if (!tensor.declared || tensor.count == 0) return tensor.weights;
     auto const [strip, position] = model_.layout.placement(index);
-    if (model_.plan.stage == 3) return lent(model_.layout.strips()[strip], position);
+    if (model_.plan.shards_weights()) return lent(model_.layout.strips()[strip], position);
     return BucketView{model_.arrays.strip_weights[strip], tensor.weight_type}.at(position);
   }
 
   /// Marks what has been gathered as out of date.
-  void forget() { resident_.fill(none); }
+  void invalidate() { resident_.fill(none); }
 
   void distribute_all() const {
     auto const phase = comm_.main().phase("keel gather");
     comm_.follow();
-    for (std::size_t b = 0; b < model_.layout.buckets().size(); ++b) publish(b);
+    for (std::size_t b = 0; b < model_.layout.buckets().size(); ++b) distribute(b);
     comm_.join();
   }
 
   /// Queues all that must follow the update of a bucket.
-  void publish(std::size_t number) const {
+  void distribute(std::size_t number) const {
     ShardPlan const& plan = model_.plan;
     Bucket const& bucket = model_.layout.buckets()[number];
     Strip const& strip = model_.layout.strips()[bucket.strip];
     BucketArrays const& own = model_.arrays.buckets[number];
-    bool const gathers = (plan.stage == 1 || plan.stage == 2) && plan.world > 1;
+    bool const gathers = plan.shards_state() && !plan.shards_weights() && plan.world > 1;
     if (strip.frozen || !(gathers || plan.offload)) return;
 
     BucketView target = own.weights;

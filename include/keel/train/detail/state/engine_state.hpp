@@ -27,14 +27,14 @@ class EngineState final : public StepState<B, Holder, T, P> {
     std::vector<TensorSlice> list = Base::slices();
     for (TensorSlice& slice : list) {
       bool const frozen = shards.tensors.all()[slice.tensor].options.frozen;
-      slice.everywhere = frozen || shards.plan.stage == 0;
+      slice.everywhere = frozen || !shards.plan.shards_state();
       slice.on_host = !frozen && shards.plan.offload;
     }
     for (std::size_t b = 0; b < shards.layout.buckets().size(); ++b) {
       Bucket const& bucket = shards.layout.buckets()[b];
       Strip const& strip = shards.layout.strips()[bucket.strip];
       if (!strip.frozen || strip.borrowed) continue;
-      bool const whole = shards.plan.stage < 3;
+      bool const whole = !shards.plan.shards_weights();
       for (Piece const& piece : shards.plan.resident(bucket)) {
         if (piece.count == 0) continue;
         list.push_back({piece.tensor,
