@@ -7,7 +7,8 @@
 #include <keel/core/detail/record.hpp>
 #include <keel/math/lanes.hpp>
 
-namespace keel::detail {
+namespace keel {
+namespace detail {
 
 /// `Arithmetic` that can also widen elements from memory and narrow them back.
 template <class A>
@@ -81,8 +82,19 @@ struct Access {
   }
 };
 
+}  // namespace detail
+
+/// The elements that a `StatePolicy` is to move now: one, a SIMD register's or a CUDA thread's.
+///
+/// `Io::Value` is their `math::Value`. Given the start of an array of `float`, `half` or
+/// `bfloat16`, `io.load(array)` widens them and `io.store(array, value)` rounds them to nearest.
+/// `io.start_load(array)` does not wait for memory, and a call of its result gives the value.
 template <class Io>
-concept ElementAccess = std::same_as<Io, Access<typename Io::Value::arithmetic>>;
+concept ElementAccess = std::same_as<Io, detail::Access<typename Io::Value::arithmetic>>;
+
+namespace detail {
+
+using keel::ElementAccess;
 
 /// What some arrays have in common, from which a back end chooses how to move them.
 template <class... T>
@@ -141,4 +153,5 @@ concept BodyLoop = requires { typename L::is_body_loop; };
 template <class Op>
 concept RowOp = Row<typename Op::row_type> && std::is_trivially_copyable_v<Op>;
 
-}  // namespace keel::detail
+}  // namespace detail
+}  // namespace keel

@@ -101,6 +101,9 @@ struct Lanes {
   KEEL_DETAIL_ANY_SPACE
   KEEL_HD KEEL_INLINE Lanes(float x) : floats(A::splat(x)) {}
 
+  /// A value is a load that has finished, so a `StatePolicy` may return either.
+  KEEL_HD KEEL_INLINE Lanes operator()() const { return *this; }
+
   KEEL_DETAIL_ANY_SPACE
   KEEL_HD KEEL_INLINE Lanes& operator+=(Lanes x) { return *this = Lanes(A::add(floats, x.floats)); }
   KEEL_DETAIL_ANY_SPACE
@@ -176,6 +179,11 @@ KEEL_HD KEEL_INLINE V abs(V x) {
   return V(A::to_floats(A::bit_and(A::to_words(x.floats), A::splat_word(detail::magnitude_mask))));
 }
 
+#pragma push_macro("min")
+#pragma push_macro("max")
+#undef min
+#undef max
+
 /// The smaller, lane by lane, or `a` if either is NaN. `b` may be a float.
 template <Value V>
 KEEL_HD KEEL_INLINE V min(V a, std::type_identity_t<V> b) {
@@ -192,6 +200,9 @@ KEEL_HD KEEL_INLINE V max(V a, std::type_identity_t<V> b) {
     return if_less(a, b, b, a);
   }
 }
+
+#pragma pop_macro("max")
+#pragma pop_macro("min")
 
 /// -1 or 1. Zero and NaN stay as they are.
 template <Value V>

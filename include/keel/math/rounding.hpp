@@ -131,13 +131,49 @@ struct RoundingRng {
   }
 };
 
-/// Stores one of the two neighbours of a value within bf16's range, so that the mean is the value.
-KEEL_DETAIL_ANY_SPACE
-template <InstructionSet A>
-KEEL_HD KEEL_INLINE void store_stochastically(Access<A> io, bfloat16* array, Lanes<A> value,
-                                              RoundingRng rng) {
-  io.store_upper(array, rng.add_to(A::to_words(value.floats), io));
-}
+using Noise = RoundingRng;  // Released state policies had to spell this name.
 
 }  // namespace detail
+
+/// The random bits for one array in one update. They follow from the policy's `seed`, the update,
+/// the tensor and the element's index, and so are the same on any back end and number of ranks.
+using RoundingRng = detail::RoundingRng;
+
+/// Stores one of the two neighbours of a value within bf16's range, so that the mean is the value.
+KEEL_DETAIL_ANY_SPACE
+template <ElementAccess Io>
+KEEL_HD KEEL_INLINE void store_stochastically(Io io, bfloat16* array, typename Io::Value value,
+                                              RoundingRng rng) {
+  io.store_upper(array, rng.add_to(Io::Value::arithmetic::to_words(value.floats), io));
+}
+
+namespace detail {
+using keel::store_stochastically;
+}  // namespace detail
+
+namespace math {
+
+/// What storing `x` as a `T` and loading it would give, for an `x` within `T`'s finite range.
+KEEL_DETAIL_ANY_SPACE
+template <Element T, Value V>
+KEEL_HD KEEL_INLINE V round_to(V x) {
+  using A = typename V::arithmetic;
+  auto const bits = A::to_words(x.floats);
+  if constexpr (dtype_of<T> == DType::bf16) {
+    auto const odd = A::bit_and(A::shift_right(bits, 16), A::splat_word(1));
+    auto const sum = A::wrap_add(A::wrap_add(bits, A::splat_word(0x7fff)), odd);
+    return V(A::to_floats(A::bit_and(sum, A::splat_word(0xffff0000U))));
+  } else if constexpr (dtype_of<T> == DType::f16) {
+    // A sum with this has fp16's last place. Fast-math cannot see through the product with 1.
+    V const power(A::to_floats(A::bit_and(bits, A::splat_word(detail::infinity_bits))));
+    V const shift = (max)(power, 0x1p-14F) * 0x1p13F;
+    V const size = (abs(x) + shift) * 1.0F - shift;
+    auto const sign_bit = A::bit_and(bits, A::splat_word(~detail::magnitude_mask));
+    return V(A::to_floats(A::bit_xor(A::to_words(size.floats), sign_bit)));
+  } else {
+    return x;
+  }
+}
+
+}  // namespace math
 }  // namespace keel

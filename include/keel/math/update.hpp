@@ -33,22 +33,40 @@ concept UpdateRule =
       R::apply(coefficients, value, value, &value);
     };
 
-/// How master weights and a rule's slots are stored.
+namespace detail {
+
+template <class S, class W>
+concept NamesMaster =
+    Element<typename S::template Master<W>> || std::is_void_v<typename S::template Master<W>>;
+
+template <class S, class W>
+concept MovesWeights = NamesMaster<S, W> && requires(Access<Scalar> io, W* weights,
+                                                     typename S::template Master<W>* master) {
+  S::store_weight(io, weights, master, S::load_weight(io, weights, master)(), io.load(weights),
+                  RoundingRng{});
+};
+
+template <class S>
+concept MovesSlots =
+    Element<typename S::Slot> && requires(Access<Scalar> io, typename S::Slot* slot) {
+      S::store_slot(io, slot, S::load_slot(io, slot)(), RoundingRng{});
+    };
+
+}  // namespace detail
+
+/// How master weights and a rule's slots are stored. With an `ElementAccess` as `io` and a
+/// `RoundingRng` as `rng`, its static members are `load_weight(io, weights, master)`,
+/// `store_weight(io, weights, master, value, in_range, rng)`, `load_slot(io, slot)` and
+/// `store_slot(io, slot, value, rng)`.
 ///
-/// `Master<W>` is the element type of the array kept beside weights of type `W`: `float` for a full
-/// copy, `bfloat16` for the bits of a remainder, or `void` for none. A load only starts, and a call
-/// of its result gives the value. `store_weight` is given the new `value`, and as `in_range` the
-/// same held within the finite range of `W`. Optional members: `seed`, `generator`, `validate()`;
+/// `Slot` is the slots' element type. `Master<W>` is that of the array kept beside weights of type
+/// `W`, or `void` for none, as for `float`. A load returns an `Io::Value`, or something whose call
+/// gives one. `in_range` is the new `value` held within the finite range of `W`. A store may be
+/// repeated, so it must read no array. Optional members: `seed`, `generator`, `validate()`;
 /// `bf16_only`, to refuse fp16 weights.
 template <class S>
-concept StatePolicy = std::is_trivially_copyable_v<S> && Element<typename S::Slot> &&
-                      requires(detail::Access<detail::Scalar> io, bfloat16* weights,
-                               typename S::template Master<bfloat16>* master,
-                               typename S::Slot* slot, detail::RoundingRng rng) {
-                        S::store_weight(io, weights, master, S::load_weight(io, weights, master)(),
-                                        io.load(weights), rng);
-                        S::store_slot(io, slot, S::load_slot(io, slot)(), rng);
-                      };
+concept StatePolicy = std::is_trivially_copyable_v<S> && detail::MovesSlots<S> &&
+                      detail::MovesWeights<S, bfloat16> && detail::MovesWeights<S, float>;
 
 namespace detail {
 
@@ -64,9 +82,13 @@ concept ChoosesGenerator =
     std::same_as<std::remove_const_t<decltype(State::generator)>, RandomBits>;
 
 template <StatePolicy State>
-RngSeed rng_seed(State const& state) {
+RngSeed rng_seed([[maybe_unused]] State state) {
   RngSeed source;
-  if constexpr (requires { state.seed; }) source.seed = static_cast<std::int64_t>(state.seed);
+  if constexpr (requires { state.seed(); }) {
+    source.seed = static_cast<std::int64_t>(state.seed());
+  } else if constexpr (requires { state.seed; }) {
+    source.seed = static_cast<std::int64_t>(state.seed);
+  }
   if constexpr (ChoosesGenerator<State>) source.generator = state.generator;
   return source;
 }

@@ -50,7 +50,7 @@ class AnySchedule {
     visit([](auto const& schedule) { schedule.validate(); });
   }
   [[nodiscard]] std::string describe() const {
-    return visit([](auto const& schedule) { return detail::describe(schedule); });
+    return visit([](auto const& schedule) { return schedule.describe(); });
   }
   [[nodiscard]] KEEL_HD double rate_factor(std::int64_t update) const {
     return visit([update](auto const& schedule) { return schedule.rate_factor(update); });
@@ -65,7 +65,7 @@ class AnyClip {
 
   void validate() const { norm_.validate(); }
   [[nodiscard]] std::string describe() const {
-    return clips_ ? detail::describe(norm_) : detail::describe(NoClip{});
+    return clips_ ? norm_.describe() : detail::describe(NoClip{});
   }
   [[nodiscard]] KEEL_HD double clip_factor(StepFacts const& facts) const {
     return clips_ ? norm_.clip_factor(facts) : NoClip::clip_factor(facts);
@@ -86,7 +86,7 @@ class AnyBatchSize {
   AnyBatchSize(P const& policy) : data(policy.data), held_(std::make_shared<Held<P>>(policy)) {}
 
   void validate() const { held_->validate(); }
-  [[nodiscard]] std::string describe() const { return held_->describe() + detail::describe(data); }
+  [[nodiscard]] std::string describe() const { return held_->describe() + data.describe(); }
   [[nodiscard]] std::int64_t window_size(std::int64_t position, std::int64_t available,
                                          int world) const {
     return held_->window_size(position, available, world);

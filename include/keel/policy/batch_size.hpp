@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include <keel/policy/dataset.hpp>
@@ -37,6 +38,9 @@ struct FixedAccumulation {
   std::int64_t micro = 1;  ///< Samples in a micro-batch.
   Dataset data = {};
 
+  [[nodiscard]] std::string describe() const {
+    return describe_settings("FixedAccumulation", {{"steps", steps}, {"micro", micro}});
+  }
   constexpr void validate() const {
     detail::check_batch("FixedAccumulation.steps", steps);
     detail::check_batch("FixedAccumulation.micro", micro);
@@ -58,6 +62,9 @@ struct LockedGlobalBatch {
   std::int64_t micro = 1;  ///< The most samples in a micro-batch.
   Dataset data = {};
 
+  [[nodiscard]] std::string describe() const {
+    return describe_settings("LockedGlobalBatch", {{"samples", samples}, {"micro", micro}});
+  }
   constexpr void validate() const {
     detail::check_batch("LockedGlobalBatch.samples", samples);
     detail::check_batch("LockedGlobalBatch.micro", micro);
@@ -83,6 +90,13 @@ struct RampUp {
   std::int64_t micro = 1;  ///< The most samples in a micro-batch.
   Dataset data = {};
 
+  [[nodiscard]] std::string describe() const {
+    return describe_settings("RampUp", {{"start", start},
+                                        {"samples", samples},
+                                        {"increment", increment},
+                                        {"ramp_samples", ramp_samples},
+                                        {"micro", micro}});
+  }
   constexpr void validate() const {
     detail::check_batch("RampUp.start", start);
     detail::check_batch("RampUp.samples", samples);
@@ -114,6 +128,15 @@ struct TokenBudget {
   bool padded = false;  ///< A micro-batch costs its longest sample times its size.
   Dataset data = {};    ///< Its `size` is that of `lengths`.
 
+  [[nodiscard]] std::string describe() const {
+    std::uint64_t digest = 0;
+    for (std::int32_t const length : lengths)
+      digest = detail::mix(digest, static_cast<std::uint64_t>(length));
+    return describe_settings("TokenBudget", {{"tokens", tokens},
+                                             {"micro_tokens", micro_tokens},
+                                             {"padded", padded},
+                                             {"lengths (digest)", digest}});
+  }
   constexpr void validate() const {
     detail::check_at_least("TokenBudget.micro_tokens", micro_tokens, 1);
     detail::check_at_least("TokenBudget.tokens", tokens, micro_tokens);

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <concepts>
+#include <string>
 #include <type_traits>
 
-#include <keel/core/detail/error.hpp>
 #include <keel/math/scalar.hpp>
+#include <keel/policy/detail/describe.hpp>
 #include <keel/policy/facts.hpp>
 
 namespace keel {
@@ -18,6 +19,7 @@ concept ClipPolicy =
 
 /// Leaves gradients as they are. The default.
 struct NoClip {
+  [[nodiscard]] static char const* name() { return "NoClip"; }
   [[nodiscard]] KEEL_HD static double clip_factor(StepFacts const& /*facts*/) { return 1; }
 };
 
@@ -25,6 +27,9 @@ struct NoClip {
 struct ClipNorm {
   double max_norm = 1;
 
+  [[nodiscard]] std::string describe() const {
+    return describe_settings("ClipNorm", {{"max_norm", max_norm}});
+  }
   // Zero means no clipping in some trainers and zero gradients in others, so it is refused.
   void validate() const {
     detail::check_setting("ClipNorm.max_norm", max_norm, max_norm > 0,
@@ -32,7 +37,7 @@ struct ClipNorm {
   }
 
   [[nodiscard]] KEEL_HD double clip_factor(StepFacts const& facts) const {
-    return math::min(1.0, max_norm / (facts.grad_norm + 1e-6));
+    return detail::least(1.0, max_norm / (facts.grad_norm + 1e-6));
   }
 };
 

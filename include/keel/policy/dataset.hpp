@@ -1,9 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
-#include <keel/core/detail/error.hpp>
 #include <keel/core/detail/random.hpp>
+#include <keel/policy/detail/describe.hpp>
 
 namespace keel {
 
@@ -15,6 +16,10 @@ struct Dataset {
   bool shuffle = false;     ///< A new order in each epoch, computed per index with no table.
   std::uint64_t seed = 0;   ///< Decides the order, and `sample_seed`.
 
+  [[nodiscard]] std::string describe() const {
+    return describe_settings(
+        "Dataset", {{"size", size}, {"epochs", epochs}, {"shuffle", shuffle}, {"seed", seed}});
+  }
   constexpr void validate() const {
     detail::check_at_least("Dataset.size", size, 0);
     detail::check_at_least("Dataset.epochs", epochs, 0);

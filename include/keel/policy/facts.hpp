@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include <keel/policy/detail/describe.hpp>
+
 namespace keel {
 
 /// What policies are told about the step being decided. Later releases may add fields.
@@ -39,12 +41,6 @@ concept Stateful = std::is_trivially_copyable_v<P> &&
                    std::is_trivially_copyable_v<typename P::State> && requires(P const policy) {
                      { policy.start() } -> std::same_as<typename P::State>;
                    };
-
-/// Calls a policy's `validate()`, which is optional.
-template <std::copyable P>
-void validate(P const& policy) {
-  if constexpr (requires { policy.validate(); }) policy.validate();
-}
 
 }  // namespace detail
 }  // namespace keel

@@ -23,7 +23,7 @@ struct RobustLevel {
     if (count > 4) {
       // The second term lets a series that has been constant move at all.
       double const limit = 3 * spread + 0.01 * distance(level, 0);
-      if (limit > 0) step = math::min(math::max(step, -limit), limit);
+      if (limit > 0) step = detail::least(detail::greatest(step, -limit), limit);
     }
     level += share * step;
     if (count > 1) spread += share * (distance(step, 0) - spread);
@@ -31,7 +31,7 @@ struct RobustLevel {
 
   /// Whether `value` is above the level both by so many spreads and by this factor.
   [[nodiscard]] KEEL_HD bool is_exceeded(double value, double deviations, double factor) const {
-    return value - level > math::max(deviations * spread, (factor - 1) * distance(level, 0));
+    return value - level > detail::greatest(deviations * spread, (factor - 1) * distance(level, 0));
   }
 
   void fields(FieldVisitor auto&& field) {
@@ -67,12 +67,12 @@ struct SpikeGuard {
 
   [[nodiscard]] static char const* name() { return "SpikeGuard"; }
   [[nodiscard]] std::string describe() const {
-    return detail::lines(name(), {{"deviations", deviations},
-                                  {"loss_factor", loss_factor},
-                                  {"norm_factor", norm_factor},
-                                  {"window", window},
-                                  {"warmup", warmup},
-                                  {"adopt_after", adopt_after}});
+    return describe_settings(name(), {{"deviations", deviations},
+                                      {"loss_factor", loss_factor},
+                                      {"norm_factor", norm_factor},
+                                      {"window", window},
+                                      {"warmup", warmup},
+                                      {"adopt_after", adopt_after}});
   }
   void validate() const {
     using detail::check_at_least, detail::check_setting;
@@ -142,11 +142,11 @@ struct DivergenceGuard {
 
   [[nodiscard]] static char const* name() { return "DivergenceGuard"; }
   [[nodiscard]] std::string describe() const {
-    return detail::lines(name(), {{"rise", rise},
-                                  {"deviations", deviations},
-                                  {"patience", patience},
-                                  {"window", window},
-                                  {"adopt_after", adopt_after}});
+    return describe_settings(name(), {{"rise", rise},
+                                      {"deviations", deviations},
+                                      {"patience", patience},
+                                      {"window", window},
+                                      {"adopt_after", adopt_after}});
   }
   void validate() const {
     using detail::check_at_least, detail::check_setting;
@@ -163,14 +163,14 @@ struct DivergenceGuard {
     state.loss.add(facts.loss, window);
     double const level = state.loss.level;
     if (state.loss.count <= window) state.first = state.best = state.usual = level;
-    state.best = math::min(state.best, level);
-    state.usual = math::min(state.usual, level);
+    state.best = detail::least(state.best, level);
+    state.usual = detail::least(state.usual, level);
 
     // A loss that has fallen almost to zero doubles easily, so a climb must also undo a part of the
     // progress.
-    double const climb =
-        math::max(rise * detail::distance(state.usual, 0), rise / 3 * (state.first - state.usual));
-    double const margin = math::max(climb, deviations * state.rng.level);
+    double const climb = detail::greatest(rise * detail::distance(state.usual, 0),
+                                          rise / 3 * (state.first - state.usual));
+    double const margin = detail::greatest(climb, deviations * state.rng.level);
     // A diverging loss grows noisy, which must not raise the bar that it has to pass.
     std::int64_t const noise_window = 4 * detail::least(window, std::int64_t{1} << 60);
     if (state.loss.count > 1 && (state.rng.count < noise_window || level <= state.usual + climb))

@@ -42,11 +42,11 @@ struct HeadroomScale {
 
   [[nodiscard]] static char const* name() { return "HeadroomScale"; }
   [[nodiscard]] std::string describe() const {
-    return detail::lines(name(), {{"initial", initial},
-                                  {"headroom", headroom},
-                                  {"window", window},
-                                  {"floor", floor},
-                                  {"cap", cap}});
+    return describe_settings(name(), {{"initial", initial},
+                                      {"headroom", headroom},
+                                      {"window", window},
+                                      {"floor", floor},
+                                      {"cap", cap}});
   }
 
   void validate() const {
@@ -64,7 +64,7 @@ struct HeadroomScale {
   [[nodiscard]] State start() const { return {initial, 0, 0, 0, last_shift, 0}; }
 
   [[nodiscard]] KEEL_HD double scale(State const& state) const {
-    return math::min(math::max(state.scale, floor), cap);
+    return detail::least(detail::greatest(state.scale, floor), cap);
   }
 
   KEEL_HD void observe(State& state, StepFacts const& facts, Cause cause) const {
@@ -73,7 +73,7 @@ struct HeadroomScale {
       bool const seen = facts.max_stored >= limit / 2;
       // What overflows at a scale of 1 says nothing about how high the scale may go.
       state.unseen = !seen && cause == Cause::scale_too_high ? used : 0;
-      if (seen) state.peak = math::max(state.peak, limit / used);
+      if (seen) state.peak = detail::greatest(state.peak, limit / used);
       // A file may have given it any value.
       auto const shift = detail::least<std::int64_t>(
           detail::greatest<std::int64_t>(state.shift, first_shift), last_shift);
@@ -82,9 +82,9 @@ struct HeadroomScale {
     } else if (cause == Cause::none) {
       move_ceiling(state);
       state.shift = first_shift;
-      state.peak = math::max(state.peak * fading, facts.max_stored / used);
+      state.peak = detail::greatest(state.peak * fading, facts.max_stored / used);
       state.scale = 2 * used;
-      if (state.ceiling > 0) state.scale = math::min(state.scale, state.ceiling);
+      if (state.ceiling > 0) state.scale = detail::least(state.scale, state.ceiling);
       if (state.peak * state.scale * headroom > limit)
         state.scale = power_below(limit / (state.peak * headroom));
     }
@@ -106,7 +106,7 @@ struct HeadroomScale {
       state.unseen = 0;
       state.clean_steps = 0;
     } else if (++state.clean_steps >= window) {
-      state.ceiling = math::min(2 * state.ceiling, cap);
+      state.ceiling = detail::least(2 * state.ceiling, cap);
       state.clean_steps = 0;
     }
   }

@@ -20,7 +20,7 @@ struct TorchScale {
 
   [[nodiscard]] static char const* name() { return "TorchScale"; }
   [[nodiscard]] std::string describe() const {
-    return detail::lines(
+    return describe_settings(
         name(),
         {{"initial", initial}, {"window", window}, {"growth", growth}, {"backoff", backoff}});
   }
@@ -54,13 +54,13 @@ struct DeepSpeedScale {
 
   [[nodiscard]] static char const* name() { return "DeepSpeedScale"; }
   [[nodiscard]] std::string describe() const {
-    return detail::lines(name(), {{"initial", initial},
-                                  {"window", window},
-                                  {"hysteresis", hysteresis},
-                                  {"floor", floor},
-                                  {"consecutive_hysteresis", consecutive_hysteresis},
-                                  {"raise_at_floor", raise_at_floor},
-                                  {"late_growth", late_growth}});
+    return describe_settings(name(), {{"initial", initial},
+                                      {"window", window},
+                                      {"hysteresis", hysteresis},
+                                      {"floor", floor},
+                                      {"consecutive_hysteresis", consecutive_hysteresis},
+                                      {"raise_at_floor", raise_at_floor},
+                                      {"late_growth", late_growth}});
   }
   void validate() const { detail::check_stepped(name(), initial, rule()); }
   [[nodiscard]] State start() const { return rule().start(initial); }
@@ -97,12 +97,12 @@ struct FairseqScale {
 
   [[nodiscard]] static char const* name() { return "FairseqScale"; }
   [[nodiscard]] std::string describe() const {
-    return detail::lines(name(), {{"initial", initial},
-                                  {"window", window},
-                                  {"factor", factor},
-                                  {"tolerance", tolerance},
-                                  {"floor", floor},
-                                  {"minimum", minimum}});
+    return describe_settings(name(), {{"initial", initial},
+                                      {"window", window},
+                                      {"factor", factor},
+                                      {"tolerance", tolerance},
+                                      {"floor", floor},
+                                      {"minimum", minimum}});
   }
   void validate() const {
     using detail::check_setting;
@@ -147,12 +147,12 @@ struct MegatronScale {
 
   [[nodiscard]] static char const* name() { return "MegatronScale"; }
   [[nodiscard]] std::string describe() const {
-    return detail::lines(name(), {{"initial", initial},
-                                  {"window", window},
-                                  {"hysteresis", hysteresis},
-                                  {"floor", floor},
-                                  {"growth", growth},
-                                  {"backoff", backoff}});
+    return describe_settings(name(), {{"initial", initial},
+                                      {"window", window},
+                                      {"hysteresis", hysteresis},
+                                      {"floor", floor},
+                                      {"growth", growth},
+                                      {"backoff", backoff}});
   }
   void validate() const { detail::check_stepped(name(), initial, rule()); }
   [[nodiscard]] State start() const { return rule().start(initial); }

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include <keel/policy/detail/lines.hpp>
+#include <keel/policy/detail/describe.hpp>
 #include <keel/policy/schedule.hpp>
 
 // Schedules that follow other trainers' update for update, oddities included.
@@ -24,12 +24,12 @@ struct DeepSpeedSchedule {
 
   [[nodiscard]] std::string describe() const {
     char const* const decays[] = {"none", "linear", "cosine"};
-    return detail::lines("DeepSpeedSchedule", {{"decay", decays[static_cast<int>(decay)]},
-                                               {"warmup", warmup},
-                                               {"total", total},
-                                               {"floor", floor},
-                                               {"start", start},
-                                               {"log_warmup", log_warmup}});
+    return describe_settings("DeepSpeedSchedule", {{"decay", decays[static_cast<int>(decay)]},
+                                                   {"warmup", warmup},
+                                                   {"total", total},
+                                                   {"floor", floor},
+                                                   {"start", start},
+                                                   {"log_warmup", log_warmup}});
   }
 
   void validate() const {

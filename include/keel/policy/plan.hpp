@@ -50,7 +50,7 @@ namespace detail {
 
 template <BatchSizePolicy P>
 constexpr void validate_plan(P const& policy) {
-  if constexpr (requires { policy.validate(); }) policy.validate();
+  detail::validate(policy);
   policy.data.validate();
 }
 

@@ -5,7 +5,7 @@
 #include <string>
 
 #include <keel/core/report.hpp>
-#include <keel/policy/detail/lines.hpp>
+#include <keel/policy/detail/describe.hpp>
 
 namespace keel {
 
@@ -31,7 +31,7 @@ struct Retry {
   std::int64_t budget = 1000;  ///< The most retries in the run; 0 turns them off.
 
   [[nodiscard]] std::string describe() const {
-    return detail::lines("Retry", {{"tries", tries}, {"budget", budget}});
+    return describe_settings("Retry", {{"tries", tries}, {"budget", budget}});
   }
   void validate() const {
     detail::check_at_least("Retry.tries", tries, 2);
@@ -58,11 +58,11 @@ struct Rollback {
   std::int64_t skips = 20;  ///< So many in a row are a dead end, unless the scale is to blame.
 
   [[nodiscard]] std::string describe() const {
-    return detail::lines("Rollback", {{"every", every},
-                                      {"keep", keep},
-                                      {"budget", budget},
-                                      {"lr_factor", lr_factor},
-                                      {"skips", skips}});
+    return describe_settings("Rollback", {{"every", every},
+                                          {"keep", keep},
+                                          {"budget", budget},
+                                          {"lr_factor", lr_factor},
+                                          {"skips", skips}});
   }
   void validate() const {
     detail::check_at_least("Rollback.every", every, 1);
@@ -115,7 +115,19 @@ struct NoRecovery {
 };
 
 template <RecoveryPolicy P>
-SnapshotPlan snapshot_plan(P const& policy) {
+bool is_enabled(P const& policy) {
+  if constexpr (requires { policy.enabled(); }) {
+    return policy.enabled();
+  } else if constexpr (requires(P copy) { copy.enabled(); }) {
+    P copy = policy;
+    return copy.enabled();
+  } else {
+    return true;
+  }
+}
+
+template <RecoveryPolicy P>
+SnapshotPlan snapshot_plan([[maybe_unused]] P policy) {
   SnapshotPlan plan;
   if constexpr (requires { policy.snapshots(); }) plan = policy.snapshots();
   check_at_least("SnapshotPlan.every", plan.every, 1);

@@ -1,10 +1,11 @@
 #pragma once
 
+#include <string>
 #include <string_view>
 
-#include <keel/core/detail/error.hpp>
 #include <keel/math/elementary.hpp>
 #include <keel/math/update.hpp>
+#include <keel/policy/detail/describe.hpp>
 
 namespace keel {
 namespace detail {
@@ -21,7 +22,7 @@ inline void check_beta(std::string_view name, double value) {
 }
 
 template <UpdateRule Rule>
-int slots_used(Rule const& rule) {
+int slots_used([[maybe_unused]] Rule rule) {
   if constexpr (requires { rule.slots_used(); }) {
     return least<int>(rule.slots_used(), Rule::slots);
   } else {
@@ -94,6 +95,15 @@ void check_adam(std::string_view name, Rule const& rule) {
   check_coefficient(concat(name, ".weight_decay"), rule.weight_decay);
 }
 
+template <AdamSettings Rule>
+std::string describe_adam(std::string_view name, Rule const& rule) {
+  return describe_settings(name, {{"lr", rule.lr},
+                                  {"beta1", rule.beta1},
+                                  {"beta2", rule.beta2},
+                                  {"eps", rule.eps},
+                                  {"weight_decay", rule.weight_decay}});
+}
+
 }  // namespace detail
 
 /// Adam with decoupled weight decay. The defaults are PyTorch's. Slots: first and second moment.
@@ -108,6 +118,7 @@ struct AdamW {
   using Coefficients = detail::AdamCoefficients;
 
   [[nodiscard]] static char const* name() { return "AdamW"; }
+  [[nodiscard]] std::string describe() const { return detail::describe_adam(name(), *this); }
   void validate() const { detail::check_adam(name(), *this); }
 
   [[nodiscard]] KEEL_HD Coefficients prepare(RuleStep step) const {
@@ -132,6 +143,7 @@ struct Adam {
   using Coefficients = detail::AdamCoefficients;
 
   [[nodiscard]] static char const* name() { return "Adam"; }
+  [[nodiscard]] std::string describe() const { return detail::describe_adam(name(), *this); }
   void validate() const { detail::check_adam(name(), *this); }
 
   [[nodiscard]] KEEL_HD Coefficients prepare(RuleStep step) const {
@@ -165,6 +177,12 @@ struct Sgd {
   [[nodiscard]] int slots_used() const { return momentum != 0 ? 1 : 0; }
 
   [[nodiscard]] static char const* name() { return "Sgd"; }
+  [[nodiscard]] std::string describe() const {
+    return describe_settings(name(), {{"lr", lr},
+                                      {"momentum", momentum},
+                                      {"weight_decay", weight_decay},
+                                      {"nesterov", nesterov}});
+  }
   void validate() const {
     detail::check_coefficient("Sgd.lr", lr);
     detail::check_beta("Sgd.momentum", momentum);
@@ -204,6 +222,10 @@ struct Lion {
   };
 
   [[nodiscard]] static char const* name() { return "Lion"; }
+  [[nodiscard]] std::string describe() const {
+    return describe_settings(
+        name(), {{"lr", lr}, {"beta1", beta1}, {"beta2", beta2}, {"weight_decay", weight_decay}});
+  }
   void validate() const {
     detail::check_coefficient("Lion.lr", lr);
     detail::check_beta("Lion.beta1", beta1);

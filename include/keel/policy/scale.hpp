@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include <keel/policy/detail/lines.hpp>
+#include <keel/policy/detail/describe.hpp>
 #include <keel/policy/detail/stepped_scale.hpp>
 
 namespace keel {
@@ -45,8 +45,10 @@ inline void check_stepped(std::string_view type, double initial, SteppedScale co
 KEEL_DETAIL_ANY_SPACE
 template <ScalePolicy P>
 KEEL_HD bool exhausted(P const& policy, typename P::State const& state) {
-  if constexpr (requires { policy.exhausted(state); }) {
-    return policy.exhausted(state);
+  if constexpr (requires(P copy, typename P::State now) { copy.exhausted(now); }) {
+    P copy = policy;
+    typename P::State now = state;
+    return copy.exhausted(now);
   } else {
     return false;
   }
@@ -71,7 +73,9 @@ struct StaticScale {
   using State = detail::NoState;
 
   [[nodiscard]] static char const* name() { return "StaticScale"; }
-  [[nodiscard]] std::string describe() const { return detail::lines(name(), {{"value", value}}); }
+  [[nodiscard]] std::string describe() const {
+    return describe_settings(name(), {{"value", value}});
+  }
   void validate() const { detail::check_scale("StaticScale.value", value); }
   [[nodiscard]] static State start() { return {}; }
   [[nodiscard]] KEEL_HD double scale(State /*state*/) const { return value; }
@@ -93,13 +97,13 @@ struct DynamicScale {
 
   [[nodiscard]] static char const* name() { return "DynamicScale"; }
   [[nodiscard]] std::string describe() const {
-    return detail::lines(name(), {{"initial", initial},
-                                  {"window", window},
-                                  {"hysteresis", hysteresis},
-                                  {"floor", floor},
-                                  {"cap", cap},
-                                  {"growth", growth},
-                                  {"backoff", backoff}});
+    return describe_settings(name(), {{"initial", initial},
+                                      {"window", window},
+                                      {"hysteresis", hysteresis},
+                                      {"floor", floor},
+                                      {"cap", cap},
+                                      {"growth", growth},
+                                      {"backoff", backoff}});
   }
   void validate() const { detail::check_stepped(name(), initial, rule()); }
   [[nodiscard]] State start() const { return rule().start(initial); }

@@ -2,11 +2,12 @@
 
 #include <concepts>
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <type_traits>
 
-#include <keel/core/detail/error.hpp>
 #include <keel/math/elementary.hpp>
+#include <keel/policy/detail/describe.hpp>
 
 namespace keel {
 
@@ -65,6 +66,9 @@ struct ConstantRate {
   std::int64_t warmup = 0;
   double start = 0;
 
+  [[nodiscard]] std::string describe() const {
+    return describe_settings("ConstantRate", {{"warmup", warmup}, {"start", start}});
+  }
   void validate() const { detail::check_schedule("ConstantRate", *this); }
 
   [[nodiscard]] KEEL_HD double rate_factor(std::int64_t update) const {
@@ -79,6 +83,10 @@ struct LinearDecay {
   double floor = 0;
   double start = 0;
 
+  [[nodiscard]] std::string describe() const {
+    return describe_settings(
+        "LinearDecay", {{"warmup", warmup}, {"start", start}, {"total", total}, {"floor", floor}});
+  }
   void validate() const { detail::check_schedule("LinearDecay", *this); }
 
   [[nodiscard]] KEEL_HD double rate_factor(std::int64_t update) const {
@@ -95,6 +103,10 @@ struct CosineDecay {
   double floor = 0;
   double start = 0;
 
+  [[nodiscard]] std::string describe() const {
+    return describe_settings(
+        "CosineDecay", {{"warmup", warmup}, {"start", start}, {"total", total}, {"floor", floor}});
+  }
   void validate() const { detail::check_schedule("CosineDecay", *this); }
 
   [[nodiscard]] KEEL_HD double rate_factor(std::int64_t update) const {
@@ -111,6 +123,13 @@ struct PolynomialDecay {
   double start = 0;
   double power = 1;
 
+  [[nodiscard]] std::string describe() const {
+    return describe_settings("PolynomialDecay", {{"warmup", warmup},
+                                                 {"start", start},
+                                                 {"total", total},
+                                                 {"floor", floor},
+                                                 {"power", power}});
+  }
   void validate() const {
     detail::check_schedule("PolynomialDecay", *this);
     detail::check_setting("PolynomialDecay.power", power, power >= 0 && power <= 1024,
@@ -130,6 +149,9 @@ struct InverseSqrtDecay {
   std::int64_t warmup = 0;
   double start = 0;
 
+  [[nodiscard]] std::string describe() const {
+    return describe_settings("InverseSqrtDecay", {{"warmup", warmup}, {"start", start}});
+  }
   void validate() const { detail::check_schedule("InverseSqrtDecay", *this, 1); }
 
   [[nodiscard]] KEEL_HD double rate_factor(std::int64_t update) const {

@@ -2,8 +2,9 @@
 
 #include <concepts>
 #include <cstdint>
+#include <string>
 
-#include <keel/core/detail/error.hpp>
+#include <keel/policy/detail/describe.hpp>
 
 namespace keel {
 
@@ -13,7 +14,8 @@ enum class Reduction : std::uint8_t {
   ordered,  ///< Owners add the micro-batches in order. The same bits on any number of ranks.
 };
 
-/// Says which rank holds which state. See `Sharding` for the members.
+/// Chooses among the engine's own layouts, with the five values of `Sharding`. They are read once,
+/// after an optional `validate()`. A strategy cannot place a tensor or change a collective.
 template <class P>
 concept ShardingStrategy = requires(P const strategy) {
   { strategy.stage } -> std::convertible_to<int>;
@@ -55,10 +57,22 @@ struct Sharding {
   /// Compares the ranks' copies of the weights every so many steps; 0 for never.
   std::int64_t digest_every = 0;
 
+  [[nodiscard]] std::string describe() const {
+    return describe_settings("Sharding",
+                             {{"stage", stage},
+                              {"reduction", reduction == Reduction::plain ? "plain" : "ordered"},
+                              {"offload", offload},
+                              {"bucket_elements", bucket_elements},
+                              {"digest_every", digest_every}});
+  }
+
   /// The settings of any strategy, checked.
   template <ShardingStrategy S>
   static Sharding from(S const& s) {
-    Sharding const sharding{s.stage, s.reduction, s.offload, s.bucket_elements, s.digest_every};
+    detail::validate(s);
+    Sharding const sharding{static_cast<int>(s.stage), s.reduction, static_cast<bool>(s.offload),
+                            static_cast<std::int64_t>(s.bucket_elements),
+                            static_cast<std::int64_t>(s.digest_every)};
     if (sharding.stage < 0 || sharding.stage > 3) {
       detail::refuse("Sharding.stage must be 0, 1, 2 or 3, but is ", sharding.stage);
     }

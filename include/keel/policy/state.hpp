@@ -6,7 +6,7 @@
 #include <type_traits>
 
 #include <keel/math/update.hpp>
-#include <keel/policy/detail/lines.hpp>
+#include <keel/policy/detail/describe.hpp>
 
 // In each policy an fp32 weight is its own master.
 namespace keel {
@@ -50,7 +50,7 @@ struct Fp32State : detail::Fp32Slots {
 
   [[nodiscard]] static char const* name() { return "Fp32State"; }
 
-  template <detail::ElementAccess Io, Element W>
+  template <ElementAccess Io, Element W>
   KEEL_HD KEEL_INLINE static auto load_weight(Io io, W const* weights, Master<W> const* master) {
     if constexpr (std::same_as<W, float>) {
       return io.start_load(weights);
@@ -59,11 +59,10 @@ struct Fp32State : detail::Fp32Slots {
     }
   }
 
-  template <detail::ElementAccess Io, Element W>
+  template <ElementAccess Io, Element W>
   KEEL_HD KEEL_INLINE static void store_weight(Io io, W* weights, Master<W>* master,
                                                typename Io::Value value,
-                                               typename Io::Value in_range,
-                                               detail::RoundingRng /*rng*/) {
+                                               typename Io::Value in_range, RoundingRng /*rng*/) {
     if constexpr (!std::same_as<W, float>) io.store(master, value);
     io.store_finite(weights, in_range);
   }
@@ -73,26 +72,25 @@ struct Fp32State : detail::Fp32Slots {
 /// the remainder is kept beside it.
 struct RemainderState : detail::Fp32Slots {
   template <Element W>
-  using Master = std::conditional_t<std::same_as<W, float>, void, detail::Remainder>;
+  using Master = std::conditional_t<std::same_as<W, float>, void, bfloat16>;
   static constexpr bool bf16_only = true;
 
   [[nodiscard]] static char const* name() { return "RemainderState"; }
 
-  template <detail::InstructionSet A, Element W>
-  KEEL_HD KEEL_INLINE static auto load_weight(detail::Access<A> io, W const* weights,
-                                              Master<W> const* master) {
+  template <ElementAccess Io, Element W>
+  KEEL_HD KEEL_INLINE static auto load_weight(Io io, W const* weights, Master<W> const* master) {
     if constexpr (std::same_as<W, bfloat16>) {
-      return detail::LoadingWithRemainder<A>{io.start_load(weights), io.start_load(master)};
+      return detail::LoadingWithRemainder<typename Io::Value::arithmetic>{io.start_load(weights),
+                                                                          io.start_load(master)};
     } else {
       return io.start_load(weights);
     }
   }
 
-  template <detail::ElementAccess Io, Element W>
+  template <ElementAccess Io, Element W>
   KEEL_HD KEEL_INLINE static void store_weight(Io io, W* weights, Master<W>* master,
                                                typename Io::Value /*value*/,
-                                               typename Io::Value in_range,
-                                               detail::RoundingRng /*rng*/) {
+                                               typename Io::Value in_range, RoundingRng /*rng*/) {
     if constexpr (std::same_as<W, bfloat16>) {
       detail::store_with_remainder(io, weights, master, in_range);
     } else {
@@ -116,36 +114,35 @@ struct StochasticState {
   void validate() const { detail::check_generator("StochasticState.generator", generator); }
   [[nodiscard]] std::string describe() const {
     // Checkpoints that name no generator have the hash.
-    if (generator == RandomBits::hash) return detail::lines(name(), {{"seed", seed}});
-    return detail::lines(name(), {{"seed", seed}, {"generator", name_of(generator)}});
+    if (generator == RandomBits::hash) return describe_settings(name(), {{"seed", seed}});
+    return describe_settings(name(), {{"seed", seed}, {"generator", name_of(generator)}});
   }
 
-  template <detail::ElementAccess Io, Element W>
+  template <ElementAccess Io, Element W>
   KEEL_HD KEEL_INLINE static auto load_weight(Io io, W const* weights, void const* /*master*/) {
     return io.start_load(weights);
   }
 
-  template <detail::ElementAccess Io, Element W>
+  template <ElementAccess Io, Element W>
   KEEL_HD KEEL_INLINE static void store_weight(Io io, W* weights, void* /*master*/,
                                                typename Io::Value /*value*/,
-                                               typename Io::Value in_range,
-                                               detail::RoundingRng rng) {
+                                               typename Io::Value in_range, RoundingRng rng) {
     if constexpr (std::same_as<W, bfloat16>) {
-      detail::store_stochastically(io, weights, in_range, rng);
+      store_stochastically(io, weights, in_range, rng);
     } else {
       io.store(weights, in_range);
     }
   }
 
-  template <detail::ElementAccess Io>
+  template <ElementAccess Io>
   KEEL_HD KEEL_INLINE static auto load_slot(Io io, Slot const* slot) {
     return io.start_load(slot);
   }
 
-  template <detail::ElementAccess Io>
+  template <ElementAccess Io>
   KEEL_HD KEEL_INLINE static void store_slot(Io io, Slot* slot, typename Io::Value value,
-                                             detail::RoundingRng rng) {
-    detail::store_stochastically(io, slot, value, rng);
+                                             RoundingRng rng) {
+    store_stochastically(io, slot, value, rng);
   }
 };
 

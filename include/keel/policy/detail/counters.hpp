@@ -11,7 +11,7 @@
 #include <type_traits>
 #include <utility>
 
-#include <keel/policy/detail/lines.hpp>
+#include <keel/policy/detail/describe.hpp>
 #include <keel/policy/facts.hpp>
 
 namespace keel::detail {

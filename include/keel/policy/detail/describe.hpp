@@ -1,97 +1,46 @@
 #pragma once
 
-#include <cstdint>
+#include <concepts>
 #include <string>
 #include <string_view>
+#include <typeinfo>
 
-#include <keel/policy/batch_size.hpp>
-#include <keel/policy/clip.hpp>
-#include <keel/policy/detail/lines.hpp>
-#include <keel/policy/rules.hpp>
-#include <keel/policy/schedule.hpp>
-#include <keel/policy/sharding.hpp>
+#include <keel/policy/settings.hpp>
 
-// The settings of rules, schedules and plans. See lines.hpp.
+// The optional members that any policy may have. One that is not const is called on a copy.
 namespace keel::detail {
 
-template <AdamSettings R>
-std::string describe_adam(std::string_view type, R const& r) {
-  return lines(type, {{"lr", r.lr},
-                      {"beta1", r.beta1},
-                      {"beta2", r.beta2},
-                      {"eps", r.eps},
-                      {"weight_decay", r.weight_decay}});
-}
-inline std::string describe(AdamW const& r) { return describe_adam("AdamW", r); }
-inline std::string describe(Adam const& r) { return describe_adam("Adam", r); }
-inline std::string describe(Sgd const& r) {
-  return lines("Sgd", {{"lr", r.lr},
-                       {"momentum", r.momentum},
-                       {"weight_decay", r.weight_decay},
-                       {"nesterov", r.nesterov}});
-}
-inline std::string describe(Lion const& r) {
-  return lines(
-      "Lion",
-      {{"lr", r.lr}, {"beta1", r.beta1}, {"beta2", r.beta2}, {"weight_decay", r.weight_decay}});
+inline constexpr auto& lines = describe_settings;
+
+template <std::destructible P>
+constexpr void validate(P const& policy) {
+  if constexpr (requires { policy.validate(); }) {
+    policy.validate();
+  } else if constexpr (requires(P copy) { copy.validate(); }) {
+    P copy = policy;
+    copy.validate();
+  }
 }
 
-inline std::string describe(NoClip const& /*c*/) { return "the policy NoClip\n"; }
-inline std::string describe(ClipNorm const& c) {
-  return lines("ClipNorm", {{"max_norm", c.max_norm}});
+/// What a policy's kind is called: its `name()`, or else the compiler's name for its type.
+template <std::copy_constructible P>
+std::string kind_name([[maybe_unused]] P policy) {
+  if constexpr (requires { std::string(policy.name()); }) {
+    return std::string(policy.name());
+  } else {
+    return typeid(P).name();
+  }
 }
 
-template <WarmsUp S>
-std::string describe_schedule(std::string_view type, S const& s) {
-  std::string text = lines(type, {{"warmup", s.warmup}, {"start", s.start}});
-  if constexpr (requires { s.total; })
-    text += lines(type, {{"total", s.total}, {"floor", s.floor}});
-  if constexpr (requires { s.power; }) text += lines(type, {{"power", s.power}});
-  return text;
-}
-inline std::string describe(ConstantRate const& s) { return describe_schedule("ConstantRate", s); }
-inline std::string describe(LinearDecay const& s) { return describe_schedule("LinearDecay", s); }
-inline std::string describe(CosineDecay const& s) { return describe_schedule("CosineDecay", s); }
-inline std::string describe(PolynomialDecay const& s) {
-  return describe_schedule("PolynomialDecay", s);
-}
-inline std::string describe(InverseSqrtDecay const& s) {
-  return describe_schedule("InverseSqrtDecay", s);
-}
-
-inline std::string describe(Dataset const& d) {
-  return lines("Dataset",
-               {{"size", d.size}, {"epochs", d.epochs}, {"shuffle", d.shuffle}, {"seed", d.seed}});
-}
-inline std::string describe(FixedAccumulation const& b) {
-  return lines("FixedAccumulation", {{"steps", b.steps}, {"micro", b.micro}});
-}
-inline std::string describe(LockedGlobalBatch const& b) {
-  return lines("LockedGlobalBatch", {{"samples", b.samples}, {"micro", b.micro}});
-}
-inline std::string describe(RampUp const& b) {
-  return lines("RampUp", {{"start", b.start},
-                          {"samples", b.samples},
-                          {"increment", b.increment},
-                          {"ramp_samples", b.ramp_samples},
-                          {"micro", b.micro}});
-}
-inline std::string describe(TokenBudget const& b) {
-  std::uint64_t digest = 0;
-  for (std::int32_t const length : b.lengths)
-    digest = mix(digest, static_cast<std::uint64_t>(length));
-  return lines("TokenBudget", {{"tokens", b.tokens},
-                               {"micro_tokens", b.micro_tokens},
-                               {"padded", b.padded},
-                               {"lengths (digest)", digest}});
-}
-
-inline std::string describe(Sharding const& s) {
-  return lines("Sharding", {{"stage", s.stage},
-                            {"reduction", s.reduction == Reduction::plain ? "plain" : "ordered"},
-                            {"offload", s.offload},
-                            {"bucket_elements", s.bucket_elements},
-                            {"digest_every", s.digest_every}});
+/// A policy may say what it holds in `describe()`. Otherwise only its kind is compared.
+template <std::copy_constructible P>
+std::string describe(P policy) {
+  if constexpr (requires { std::string(policy.describe()); }) {
+    std::string const text(policy.describe());
+    return text.ends_with('\n') ? text : text + '\n';
+  } else {
+    return concat("the policy ", kind_name(policy), "\n");
+  }
 }
 
 }  // namespace keel::detail

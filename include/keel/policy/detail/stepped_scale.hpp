@@ -48,7 +48,7 @@ struct SteppedScale {
 
   /// A checkpoint's scale may lie outside this run's limits.
   [[nodiscard]] KEEL_HD double scale(State const& state) const {
-    return math::min(math::max(state.scale, floor), cap);
+    return least(greatest(state.scale, floor), cap);
   }
 
   KEEL_HD void observe(State& state, Cause cause) const {
@@ -73,7 +73,7 @@ struct SteppedScale {
         static_cast<double>(++state.overflows) / static_cast<double>(++state.since_change);
     if (state.overflows >= hysteresis && share >= tolerance) {
       state.exhausted = ends_at_floor && before == floor ? 1 : 0;
-      state.scale = rounded(math::max(before * backoff / divisor, floor));
+      state.scale = rounded(greatest(before * backoff / divisor, floor));
       state.since_change = 0;
       if (fall_clears) state.overflows = 0;
     }
@@ -86,7 +86,7 @@ struct SteppedScale {
     ++state.since_change;
     if (clean_clears) state.overflows = 0;
     if (++state.clean_steps - delay < window) return;
-    state.scale = rounded(math::min(state.scale * growth, cap));
+    state.scale = rounded(least(state.scale * growth, cap));
     state.clean_steps = delay;
     state.since_change = 0;
     if (rise_clears) state.overflows = 0;
