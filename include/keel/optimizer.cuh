@@ -2,8 +2,5 @@
 
 // All of optimizer.hpp, and the CUDA back end. It needs nvcc.
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <keel/cuda/backend.cuh>
+#include <keel/cuda_optimizer.cuh>
 #include <keel/optimizer.hpp>

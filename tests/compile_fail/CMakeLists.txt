@@ -21,7 +21,7 @@ keel_must_not_compile(policies.cpp
   "two update rules" "two scale policies" "two overflow detectors" "two clip policies"
   "two schedules" "two sharding strategies" "this type is no policy" "CheckKind<double>"
   "CheckKind<ScaleWithoutObserve>" "not one that the optimizer's type names"
-  "not one that the type names" "optimizer's own update rule" "Use keel::Engine"
+  "not one that the type names" "this Group's rule is not one" "Use keel::Engine"
   "needs bf16 weights")
 
 if(TARGET keel::cuda)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <type_traits>
@@ -76,6 +77,11 @@ struct Table {
   [[nodiscard]] KEEL_HD KEEL_INLINE R row_of_chunk(std::int64_t chunk) const {
     if (rows == nullptr) return only;
     return rows[chunk_rows[chunk]];
+  }
+
+  /// For a table in the host's memory.
+  [[nodiscard]] std::span<R const> host_rows() const {
+    return {rows != nullptr ? rows : &only, static_cast<std::size_t>(size)};
   }
 };
 

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <memory_resource>
 
 #include <keel/core/detail/memory.hpp>
@@ -27,7 +26,7 @@ struct Cpu {
 namespace detail {
 
 template <>
-class Device<Cpu> {
+class Device<Cpu> : public HostDevice {
  public:
   explicit Device(Cpu cpu) : cpu_{cpu.threads, select_isa(cpu.isa), cpu.memory} {
     check_at_least("Cpu.threads", cpu.threads, 0);
@@ -44,27 +43,6 @@ class Device<Cpu> {
 
   void deallocate(void* data, std::size_t bytes, Lifetime lifetime) const noexcept {
     resource(lifetime).deallocate(data, bytes, allocation_alignment);
-  }
-
-  static void check(Region const& region) { region.check(); }
-
-  struct [[maybe_unused]] NoPhase {};
-  [[nodiscard]] static NoPhase phase(char const* /*name*/) { return {}; }
-
-  static void zero(void* data, std::size_t bytes) {
-    if (bytes > 0) std::memset(data, 0, bytes);
-  }
-  static void upload(void* to, void const* from, std::size_t bytes) {
-    if (bytes > 0) std::memcpy(to, from, bytes);
-  }
-  static void download(void* to, void const* from, std::size_t bytes) { upload(to, from, bytes); }
-
-  static void copy(void* to, void const* from, std::size_t bytes) { upload(to, from, bytes); }
-  static void synchronize() {}
-
-  template <std::copyable T>
-  static void store(T* to, T const& value) {
-    *to = value;
   }
 
   template <Element T>
@@ -102,12 +80,6 @@ class Device<Cpu> {
                 });
     record->merge(total.record);
     if (summary != nullptr) summary->merge(total.summary);
-  }
-
-  template <DecisionTask Task>
-  static void decide(Task const& task, std::int64_t count) {
-    task.once();
-    for (std::int64_t i = 0; i < count; ++i) task.each(i);
   }
 
  private:

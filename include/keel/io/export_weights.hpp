@@ -126,8 +126,7 @@ class WeightsWriter {
         attempt([&] {
           values.resize(static_cast<std::size_t>(part.count));
           // Rounding a master again could break a tie the other way than the model's weight did.
-          bool const as_stored =
-              options_.dtype == part.master.type && part.master.type == part.weights.type;
+          bool const as_stored = part.codec && options_.dtype == part.weights.type;
           as_stored ? state_.read(part, part.weights, values) : state_.read_weights(part, values);
           check_range(part, values);
           auto const bytes = encode(options_.dtype, values);

@@ -18,7 +18,8 @@ struct Probing {
   std::int64_t capacity = 1024;  ///< The most names.
 };
 
-/// The rule's settings for the tensors whose `TensorOptions::group` is `name`.
+/// The rule for the tensors whose `TensorOptions::group` is `name`. It may be of any type, and they
+/// hold only its slots.
 template <UpdateRule Rule>
 struct Group {
   std::string name;

@@ -5,14 +5,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include <keel/comm/single_rank.hpp>
-#include <keel/train/cross_check.hpp>
-#include <keel/train/detail/state/engine_state.hpp>
+#include <keel/train/detail/engine/engine_core.hpp>
+#include <keel/train/detail/front_end.hpp>
 #include <keel/train/engine_memory.hpp>
 
 namespace keel {
@@ -36,9 +34,9 @@ struct Evaluation {
 /// that is *collective* must be called on every rank, in the same order.
 template <Backend B, Element T, class... Policies>
 class Engine {
-  using Resolved = typename detail::Resolve<Policies...>::type;
-  using Core = detail::EngineCore<B, detail::Native<T>, Resolved>;
-  using Extras = detail::Extras<B, Policies...>;
+  using Core = detail::EngineCore<B, detail::Native<T>>;
+  using FrontEnd = detail::FrontEnd<Core, T, Policies...>;
+  using Resolved = typename FrontEnd::Resolved;
 
  public:
   /// The update rule among the policies.
@@ -51,53 +49,42 @@ class Engine {
   /// differ.
   template <class... Settings>
   Engine(B backend, Parameters<T> const& params, Settings const&... settings)
-      : core_(std::make_unique<Core>(
-            backend, detail::communicator_for<B>(settings..., SingleRank{}), tensors_of(params),
-            [&] { return detail::EngineSettings<Resolved>::from(tensors_of(params), settings...); },
-            [&](typename Core::Parts& parts) {
-              auto const bytes = [&] {
-                return parts.updater.with_step([&](auto& step) {
-                  detail::ShardPlan const& plan = parts.shards.plan;
-                  return detail::snapshot_bytes<detail::Native<T>, Resolved>(
-                      step.segments(), step.tensors(), step.groups(), !plan.shards_state(), plan.rank,
-                      plan.world);
-                });
-              };
-              extras_.build(parts.shards.comm.main(), &parts.records.own()->probe,
-                            parts.updater.loss_scale_ptr(), bytes, settings...);
-              return Extras::signature(settings...);
-            })) {}
+      : front_(std::make_unique<FrontEnd>(backend, tensors_of(params), settings...)) {}
 
   /// Collective. Gives declared tensors their values, one at a time in declared order, so that the
   /// whole model is never in one place. Rank 0's values count, and masters keep their full
   /// precision.
   template <std::invocable<TensorInit const&> Fill>
   void initialize(Fill fill) {
-    core_->initialize(std::move(fill));
+    core().initialize(std::move(fill));
   }
 
   /// Collective. After writing to borrowed weights: gives all ranks rank 0's, and resets their
   /// masters.
-  void refresh_masters() { core_->refresh_masters(); }
+  void refresh_masters() { core().refresh_masters(); }
+
+  /// Collective. The same for one tensor, so that the other masters keep their low bits.
+  /// @throws std::invalid_argument for a tensor that is unknown or declared.
+  void refresh_master(std::string_view name) { core().refresh_master(index_of(name)); }
 
   /// Takes this rank's borrowed tensors at the addresses of `params`, which must otherwise equal
   /// the first list, and keeps all state. Weights must have been copied there. Call it at any time:
   /// a pass reads the gradients that are bound when it finishes. May wait.
-  void rebind(Parameters<T> const& params) { core_->rebind(tensors_of(params)); }
+  void rebind(Parameters<T> const& params) { core().rebind(tensors_of(params)); }
 
   // An update.
 
   /// This rank's share of the coming update. It may be empty.
-  [[nodiscard]] std::vector<MicroBatch> micro_batches() const { return core_->window().share; }
+  [[nodiscard]] std::vector<MicroBatch> micro_batches() const { return core().window().share; }
 
   /// Starts a pass. `tokens` is the number of terms in its mean loss; with none, it is left out.
   Pass begin(MicroBatch const& batch, std::int64_t tokens) {
-    extras_.set_micro_batch(tokens > 0 ? batch.index : -1);
-    return core_->begin(batch, tokens);
+    front_->set_micro_batch(tokens > 0 ? batch.index : -1);
+    return core().begin(batch, tokens);
   }
 
   /// The engine's `Probes`, or `NoProbes` if its policies have no `Probing`.
-  [[nodiscard]] auto& probes() { return extras_.probes(); }
+  [[nodiscard]] auto& probes() { return front_->probes(); }
 
   /// Collective. Ends the update and moves on to the next samples, whether or not it is applied,
   /// unless they are to be retried. On CUDA, without offload or a recovery policy, it waits only
@@ -105,83 +92,55 @@ class Engine {
   ///
   /// @throws TrainingError at the same step on every rank; CommError if a peer is lost.
   void step_async() {
-    if constexpr (Extras::recovers) {
-      if (!extras_.rescuer().enabled()) return core_->step_async();
-      core_->require_idle("step");
-      auto const state = [&] { return detail::engine_state(*core_); };
-      updater().with_step([&](auto& step) { extras_.rescuer().before_step(step, state); });
-      core_->step_async([&](detail::Progress<Resolved>& now, StepReport const& report) {
-        updater().with_step(
-            [&](auto& step) { extras_.rescuer().after_step(step, now, report, state); });
-      });
-    } else {
-      core_->step_async();
-    }
+    core().finish_step(front_->step([&](bool wait) { return core().start_step(wait); }));
   }
 
   /// Collective. The same, but waits for this step and returns its report.
   StepReport step() {
     step_async();
     StepReport last = report();
-    core_->hear(last);
+    core().act_on(last);
     return last;
   }
 
   /// Collective. Takes a step, and repeats its verdict and this rank's update on a host copy, as
   /// `Optimizer::cross_check` does. Both start from the same sums and the same statistics.
   [[nodiscard]] std::vector<Difference> cross_check() {
-    std::optional<detail::Reference<detail::Native<T>, Resolved>> reference;
-    std::vector<Difference> found;
-    updater().with_step([&](auto& live) {
-      updater().watcher = {[&](detail::SharedFacts const& facts) {
-                             reference.emplace(live).take(live.device(), facts);
-                           },
-                           [&] {
-                             if (reference) found = reference->differences(live);
-                           }};
-    });
-    try {
-      step();
-    } catch (...) {
-      updater().watcher = {};
-      throw;
-    }
-    updater().watcher = {};
-    return found;
+    return front_->cross_check([&] { step(); });
   }
 
   /// Waits for the last step. One rank may call it alone, so it never throws ahead of the others:
   /// until a step has raised a fatal verdict, it returns that verdict with `fatal` set.
-  [[nodiscard]] StepReport report() const { return core_->report(); }
+  [[nodiscard]] StepReport report() const { return core().report(); }
 
   /// Collective. Lets the run go on after a `TrainingError`.
-  void clear_error() { core_->clear_error(); }
+  void clear_error() { core().clear_error(); }
 
   /// Collective, between updates. Calls `forward(i, pass)` for each of this rank's `batches`, whose
   /// number may differ from rank to rank. Changes no training state.
   template <std::invocable<std::int64_t, Pass&> Forward>
   Evaluation evaluate(std::int64_t batches, Forward forward) {
-    core_->require_between_steps("evaluate");
-    core_->require_values("evaluate");
-    extras_.set_micro_batch(-1);
-    auto& [shards, records, store, runner, updater] = core_->parts();
-    std::vector<std::int64_t> const counts = shards.comm.host_all_gather(batches);
+    core().require_between_steps("evaluate");
+    core().require_values("evaluate");
+    front_->set_micro_batch(-1);
+    auto& [model, records, store, passes, steps] = core().parts();
+    std::vector<std::int64_t> const counts = model.comm.host_all_gather(batches);
     detail::check_at_least("the number of evaluation batches", std::ranges::min(counts), 0);
-    shards.comm.main().zero(records.evaluation(), sizeof(detail::LossRecord));
+    model.comm.main().zero(records.evaluation(), sizeof(detail::LossRecord));
     for (std::int64_t i = 0, rounds = std::ranges::max(counts); i < rounds; ++i) {
-      runner.begin_evaluation();
+      passes.begin_evaluation();
       if (i < batches) {
-        Pass pass(runner, updater.loss_scale_ptr(), false);
+        Pass pass(passes, steps.loss_scale_ptr(), false);
         BatchLoss const result = forward(i, pass);
         detail::check_at_least("an evaluation batch's tokens", result.tokens, 0);
-        result.loss.check(shards.comm.main(), "the loss");
+        result.loss.check(model.comm.main(), "the loss");
         records.add_loss(records.evaluation(), result.loss, result.tokens, 0, 0);
       }
-      runner.end_evaluation();
+      passes.end_evaluation();
     }
     detail::LossRecord total{};
     for (auto const& part :
-         shards.comm.host_all_gather(detail::fetch(shards.comm.main(), records.evaluation()))) {
+         model.comm.host_all_gather(detail::fetch(model.comm.main(), records.evaluation()))) {
       total.merge(part);
     }
     return {total.mean(), static_cast<std::int64_t>(total.tokens)};
@@ -189,88 +148,128 @@ class Engine {
 
   // Where the run is. These do not wait.
 
-  [[nodiscard]] int rank() const { return core_->comm().rank(); }
+  [[nodiscard]] int rank() const { return core().comm().rank(); }
 
   /// The number of ranks.
-  [[nodiscard]] int world() const { return core_->comm().world(); }
+  [[nodiscard]] int world() const { return core().comm().world(); }
 
   /// Steps taken, applied or not.
-  [[nodiscard]] std::int64_t attempts() const { return core_->attempts(); }
+  [[nodiscard]] std::int64_t attempts() const { return core().attempts(); }
 
   /// The coming update's samples, and this rank's share.
-  [[nodiscard]] Window const& window() const { return core_->window(); }
+  [[nodiscard]] Window const& window() const { return core().window(); }
 
   /// Whether the last epoch is over or a stop was requested. It turns true on all ranks at one
   /// step.
-  [[nodiscard]] bool done() const { return window().samples == 0 || core_->stopping(); }
+  [[nodiscard]] bool done() const { return window().samples == 0 || core().stopping(); }
 
   /// Asks all ranks to stop; see `done`. Safe in a signal handler, and from any thread.
-  void request_stop() noexcept { core_->request_stop(); }
+  void request_stop() noexcept { core().request_stop(); }
 
   /// Things worth telling the user once, such as idle ranks. The same on every rank.
-  [[nodiscard]] std::vector<std::string> const& warnings() const { return core_->warnings(); }
+  [[nodiscard]] std::vector<std::string> const& warnings() const { return core().warnings(); }
 
   /// The loss scale in the back end's memory, at an address that never changes.
-  [[nodiscard]] float const* loss_scale_ptr() const { return updater().loss_scale_ptr(); }
+  [[nodiscard]] float const* loss_scale_ptr() const { return core().loss_scale_ptr(); }
 
   // These wait for the back end.
 
   /// The number by which to multiply the next loss. Waits.
-  [[nodiscard]] float loss_scale() const { return core_->progress().outcome.next_loss_scale; }
+  [[nodiscard]] float loss_scale() const { return core().progress().outcome.next_loss_scale; }
 
   /// Steps applied. Waits.
-  [[nodiscard]] std::int64_t updates() const { return core_->progress().outcome.updates; }
+  [[nodiscard]] std::int64_t updates() const { return core().progress().outcome.updates; }
 
   /// Collective. A host copy of a tensor's full-precision weights, on every rank.
   [[nodiscard]] std::vector<float> master(std::string_view name) const {
-    core_->require_between_steps("master");
-    return updater().with_step([&](auto& step) {
-      return read_tensor(shards(), step, shards().tensors.index_of(name), detail::Field::weights());
-    });
+    core().require_between_steps("master");
+    return read_tensor(core().model(), core().step(), index_of(name), detail::Field::weights());
   }
 
   /// Collective. The same for one of a tensor's slots.
   [[nodiscard]] std::vector<float> slot(std::string_view name, int index) const {
-    core_->require_between_steps("slot");
-    std::size_t const tensor = shards().tensors.index_of(name);
-    return updater().with_step([&](auto& step) {
-      step.groups().check_slot(name, tensor, index);
-      return read_tensor(shards(), step, tensor, detail::Field{index});
-    });
+    core().require_between_steps("slot");
+    core().step().groups().check_slot(name, index_of(name), index);
+    return read_tensor(core().model(), core().step(), index_of(name), detail::Field{index});
   }
 
   /// Collective. A 64-bit hash of all master weights by their position in the model, which no world
   /// size or stage changes. Frozen tensors are left out.
   [[nodiscard]] std::uint64_t digest() const {
-    core_->require_between_steps("digest");
-    return updater().with_step(
-        [&](auto& step) { return detail::master_digest<detail::Native<T>>(shards(), step); });
+    core().require_between_steps("digest");
+    std::uint64_t own = 0;
+    core().on_state_device([&](auto const& device) {
+      own = detail::master_checksum<detail::Native<T>>(device, core().step());
+    });
+    if (!core().model().plan.shards_state()) return own;
+    std::uint64_t sum = 0;
+    for (std::uint64_t const part : core().comm().host_all_gather(own)) sum += part;
+    return sum;
   }
+
+  /// Collective, between updates. The last update's statistics of one tensor's gradient, as the
+  /// mean over all ranks' tokens. They still carry the loss scale.
+  [[nodiscard]] GradStats grad_stats(std::string_view name) const {
+    core().require_between_steps("grad_stats");
+    std::size_t const tensor = index_of(name);
+    auto const tokens =
+        static_cast<double>(detail::greatest<std::int64_t>(core().progress().outcome.tokens, 1));
+    detail::GradRecord record{};
+    core().on_state_device(
+        [&](auto const& device) { record = detail::measure_sums(device, core().step(), tensor); });
+    core().merge_shards({&record, 1});
+    GradStats stats = detail::summarise(record, core().tensors().all()[tensor].origin);
+    stats.norm /= tokens;
+    stats.max_abs /= tokens;
+    return stats;
+  }
+
+  /// As `Optimizer::track_norms`, for this rank's part of the state. Give every rank the same value.
+  void track_norms(bool on = true) { front_->track_norms(on); }
+
+  /// Collective. As `Optimizer::norms`. No world size or stage changes their bits.
+  [[nodiscard]] std::vector<TensorNorms> norms() const { return front_->norms(); }
 
   // Settings.
 
   /// As `Optimizer::set_lr`. Give every rank the same value.
   void set_lr(Number lr) {
-    lr.check(core_->comm().main(), "set_lr's rate");
-    updater().set_rate(lr);
+    lr.check(core().comm().main(), "set_lr's rate");
+    core().parts().steps.set_rate(lr);
   }
 
   /// As `Optimizer::set_group`. Give every rank the same settings.
   void set_group(std::string_view name, rule_type const& rule) {
-    updater().with_step([&](auto& step) { step.set_group(name, rule); });
+    set_group<rule_type>(name, rule);
+  }
+
+  /// The same for a group whose rule is of another type.
+  template <UpdateRule Rule>
+    requires Resolved::Rules::template contains<Rule>
+  void set_group(std::string_view name, Rule const& rule) {
+    core().step().set_group(Resolved::group(name, rule));
+  }
+
+  /// Between updates. As `Optimizer::set_has_gradient`, but `rebind` does not undo it. Give every
+  /// rank the same value. A pass still lends the gradient of a declared tensor that takes no part,
+  /// and drops what is written there.
+  /// @throws std::invalid_argument for a tensor that is unknown or frozen.
+  void set_has_gradient(std::string_view name, bool present) {
+    core().set_has_gradient(index_of(name), present);
   }
 
  private:
-  [[nodiscard]] auto& updater() const { return core_->parts().updater; }
-  [[nodiscard]] detail::ShardedModel<B> const& shards() const { return core_->parts().shards; }
-
-  friend std::unique_ptr<detail::RunState> run_state(Engine& engine) {
-    engine.core_->require_between_steps("saving or loading");
-    return detail::engine_state(*engine.core_);
+  [[nodiscard]] Core& core() const { return front_->core(); }
+  [[nodiscard]] std::size_t index_of(std::string_view name) const {
+    return core().tensors().index_of(name);
   }
 
-  Extras extras_;  // Before the core, whose construction builds it.
-  std::unique_ptr<Core> core_;
+  friend std::unique_ptr<detail::RunState> run_state(Engine& engine) {
+    engine.core().require_between_steps("saving or loading");
+    return engine.front_->state();
+  }
+
+  std::unique_ptr<FrontEnd> front_;
 };
 
 template <Backend B, Element T, class... Settings>

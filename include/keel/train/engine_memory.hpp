@@ -3,9 +3,10 @@
 #include <cstddef>
 #include <vector>
 
+#include <keel/ops/probes.hpp>
 #include <keel/train/detail/engine/engine_settings.hpp>
-#include <keel/train/detail/engine/updater.hpp>
-#include <keel/train/detail/step/extras.hpp>
+#include <keel/train/detail/engine/step_runner.hpp>
+#include <keel/train/detail/recovery/snapshot.hpp>
 
 namespace keel {
 
@@ -22,25 +23,30 @@ template <Element T, class... Settings>
 EngineMemory engine_memory(Parameters<T> const& params, int world, int rank,
                            Settings const&... settings) {
   using namespace detail;
-  using Resolved = typename Resolve<Settings...>::type;
+  using Resolution = Resolve<T, Settings...>;
   check_rank(rank, world);
   TensorList const& tensors = tensors_of(params);
-  auto const checked = EngineSettings<Resolved>::from(tensors, settings...);
-  ShardPlan const plan{checked.sharding, world, rank};
+  StepSettings const step = typename Resolution::type(settings...).settings;
+  ShardPlan const plan{EngineSettings::from(settings...).sharding, world, rank};
   ShardLayout const layout(tensors, world, plan.bucket_elements);
   Arena device;
   Arena host;
   ShardBuffers const arrays(device, host, tensors, layout, plan);
-  GroupTable const groups(tensors, checked.policies.rule, checked.policies.groups);
+  GroupTable const groups(tensors, step.groups);
   std::vector<Segment> const segments = arrays.segments(tensors, layout, plan);
-  std::size_t const state = StepLayout<Native<T>, Resolved>::bytes(groups, segments);
+  std::size_t const state = StepLayout::bytes(step, groups, tensors, segments);
+  auto const recovery = pick<Kind::recovery>(settings..., NoRecovery{});
+  validate(recovery);
   std::size_t const snapshots =
-      Extras<Cpu, Settings...>::snapshots(settings...) *
-      snapshot_bytes<Native<T>, Resolved>(segments, tensors, groups, !plan.shards_state(), rank, world);
+      static_cast<std::size_t>(snapshot_plan(recovery).keep) *
+      bytes_of_snapshot(segments, groups, step.format, !plan.shards_state(), rank, world);
+  std::size_t const probes =
+      Resolution::probing
+          ? ProbeAccess<Cpu>::bytes(pick<Kind::probing>(settings..., Probing{}).capacity)
+          : 0;
   return {device.used() + ProcessGroup<Cpu>::relay_bytes(world) +
-              RecordExchange<Cpu>::bytes(world) +
-              Extras<Cpu, Settings...>::device_bytes(settings...) + (plan.offload ? 0 : state),
-          host.used() + Updater<Cpu, Native<T>, Resolved>::mail_bytes(tensors.all().size()) +
+              RecordExchange<Cpu>::bytes(world) + probes + (plan.offload ? 0 : state),
+          host.used() + StepRunner<Cpu, Native<T>>::pinned_bytes(tensors.all().size()) +
               snapshots + (plan.offload ? state : 0)};
 }
 

@@ -80,17 +80,24 @@ class Arena {
   std::size_t used_ = 0;
 };
 
-template <Backend B, class T>
+/// Copies to and from some memory, as a `Device` does.
+template <class M>
+concept Memory = requires(M const& memory, void* data, std::size_t bytes) {
+  memory.download(data, data, bytes);
+  memory.upload(data, data, bytes);
+};
+
+template <Memory M, class T>
   requires std::is_trivially_copyable_v<T>
-T fetch(Device<B> const& device, T const* from) {
+T fetch(M const& device, T const* from) {
   T value{};
   device.download(&value, from, sizeof value);
   return value;
 }
 
-template <Backend B, class T>
+template <Memory M, class T>
   requires std::is_trivially_copyable_v<T>
-std::vector<T> fetch(Device<B> const& device, T const* from, std::int64_t count) {
+std::vector<T> fetch(M const& device, T const* from, std::int64_t count) {
   std::vector<T> values(static_cast<std::size_t>(count));
   device.download(values.data(), from, values.size() * sizeof(T));
   return values;
@@ -107,8 +114,8 @@ struct TableStorage {
       : rows(arena.take<R>(table.size)), chunk_rows(arena.take<std::int32_t>(table.chunks)) {}
 
   /// Copies numbered rows in, and points `table` at them.
-  template <Backend B>
-  void fill(Device<B> const& device, std::span<R const> source, Table<R>& table) const {
+  template <Memory M>
+  void fill(M const& device, std::span<R const> source, Table<R>& table) const {
     std::vector<std::int32_t> owners;
     owners.reserve(static_cast<std::size_t>(table.chunks));
     std::int32_t index = 0;
@@ -120,6 +127,23 @@ struct TableStorage {
     device.upload(chunk_rows, owners.data(), owners.size() * sizeof(std::int32_t));
     table.rows = rows;
     table.chunk_rows = chunk_rows;
+  }
+};
+
+/// A table that has its room, and the rows to put there.
+template <Row R>
+struct PlannedTable {
+  std::vector<R> rows;
+  Table<R> table;
+  TableStorage<R> storage;
+
+  PlannedTable() = default;
+  PlannedTable(Arena& arena, std::vector<R> list)
+      : rows(std::move(list)), table(number_rows(std::span(rows))), storage(arena, table) {}
+
+  template <Memory M>
+  void upload(M const& device) {
+    storage.fill(device, std::span<R const>(rows), table);
   }
 };
 

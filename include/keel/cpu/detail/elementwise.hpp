@@ -3,19 +3,13 @@
 #include <cstdint>
 #include <type_traits>
 
+#include <keel/cpu/detail/scalar_host.hpp>
 #include <keel/cpu/detail/simd/dispatch.hpp>
 #include <keel/cpu/detail/simd/even_odd.hpp>
 #include <keel/cpu/detail/simd/prefetch.hpp>
 #include <keel/math/access.hpp>
 
 namespace keel::detail {
-
-/// Out of line, so that the rare path is compiled once and not once an instruction set.
-template <Body B>
-[[gnu::noinline]] void run_one_by_one(B const& body, std::int64_t begin, std::int64_t end,
-                                      ElementSummary& summary) {
-  for (std::int64_t i = begin; i < end; ++i) body.one(Access<Scalar>{i}, summary);
-}
 
 template <Body B>
 struct ElementTask {

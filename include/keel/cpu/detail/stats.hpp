@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <cstring>
 
-#include <keel/cpu/detail/simd/dispatch.hpp>
 #include <keel/cpu/detail/simd/prefetch.hpp>
 #include <keel/math/detail/step/stats.hpp>
 

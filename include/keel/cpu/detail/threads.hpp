@@ -21,8 +21,7 @@ inline constexpr std::int64_t elements_per_thread = 8 * chunk_size;
 /// Calls `work(row, begin, end)` for the chunks that start in a range of the table's elements.
 template <Row R, std::invocable<R const&, std::int64_t, std::int64_t> Work>
 void for_each_piece(Table<R> const& table, std::int64_t first, std::int64_t last, Work work) {
-  std::span<R const> const rows(table.rows != nullptr ? table.rows : &table.only,
-                                static_cast<std::size_t>(table.size));
+  std::span<R const> const rows = table.host_rows();
   auto row = std::ranges::partition_point(
       rows, [&](R const& r) { return r.first_element + r.count <= first; });
   for (; row != rows.end() && row->first_element < last; ++row) {

@@ -23,16 +23,16 @@ __device__ Cause this_detector_needs_KEEL_HD(D const& detector, typename D::Stat
   return Finding(detector.inspect(state, facts)).cause;
 }
 
-template <PolicySet P>
-__device__ double this_policy_needs_KEEL_HD(typename P::DecisionSet const& judges,
-                                            Progress<P>& state, StepFacts const& facts) {
-  judges.scale.observe(state.scale, facts,
-                       this_detector_needs_KEEL_HD(judges.detector, state.detector, facts));
-  if constexpr (requires { judges.scale.exhausted(state.scale); }) {
-    if (judges.scale.exhausted(state.scale)) return 0;
+template <DecisionSet D>
+__device__ double this_policy_needs_KEEL_HD(D const& policies, PolicyProgress<D>& state,
+                                            StepFacts const& facts) {
+  policies.scale.observe(state.scale, facts,
+                       this_detector_needs_KEEL_HD(policies.detector, state.detector, facts));
+  if constexpr (requires { policies.scale.exhausted(state.scale); }) {
+    if (policies.scale.exhausted(state.scale)) return 0;
   }
-  return judges.scale.scale(state.scale) * judges.clip.clip_factor(facts) *
-         judges.schedule.rate_factor(facts.updates);
+  return policies.scale.scale(state.scale) * policies.clip.clip_factor(facts) *
+         policies.schedule.rate_factor(facts.updates);
 }
 
 /// Kernels call this with their operation or task.

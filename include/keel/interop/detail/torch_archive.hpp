@@ -42,6 +42,8 @@ inline void write_archive(RunState& state, torch::serialize::OutputArchive& arch
     std::string const& name = state.tensors().all()[slice.tensor].name;
     arrays.insert(name, array);
     steps.insert(name, counts[slice.tensor]);
+    if (state.rule_kind(slice.tensor) != state.rule_kind())
+      counters.insert("rule.kind of " + name, state.rule_kind(slice.tensor));
   }
   archive.write("keel_version", c10::IValue(archive_version));
   archive.write("counters", counters);
@@ -62,9 +64,6 @@ class ArchiveReader {
              archive_version);
     for (auto const& item : table(archive, "counters", &c10::IValue::isString))
       counters_[item.key().toStringRef()] = item.value().toStringRef();
-    if (counters_["rule.kind"] != state.rule_kind())
-      refuse("this archive holds the state of ", counters_["rule.kind"], ", not of ",
-             state.rule_kind());
     notes = state.check(counters_);
     match(table(archive, "arrays", &c10::IValue::isTensor).copy(),
           table(archive, "steps", &c10::IValue::isInt));
@@ -106,6 +105,12 @@ class ArchiveReader {
       std::string const& name = state_.tensors().all()[slice.tensor].name;
       if (!arrays.contains(name) || !steps.contains(name))
         refuse("this archive has no state for '", name, "'");
+      auto const own = counters_.find("rule.kind of " + name);
+      std::string const& rule = own != counters_.end() ? own->second : counters_["rule.kind"];
+      if (rule != state_.rule_kind(slice.tensor)) {
+        refuse("this archive holds the state of ", rule, ", not of ",
+               state_.rule_kind(slice.tensor), ", for '", name, "'");
+      }
       at::Tensor const array = arrays.at(name).toTensor();
       if (Shape const wanted = archived_shape(state_, slice.tensor); array.sizes() != wanted.dims) {
         refuse("the weights and slots of '", name, "' were saved as ",

@@ -6,14 +6,12 @@
 #include <keel/core/number.hpp>
 #include <keel/math/detail/step/stats.hpp>
 #include <keel/math/detail/step/update.hpp>
-#include <keel/policy/detail/progress.hpp>
+#include <keel/policy/detail/resolve.hpp>
 
 namespace keel::detail {
 
-/// All that a step keeps in the back end's memory, besides per-tensor state.
-template <PolicySet P>
+/// What a step's passes hand to each other in the back end's memory.
 struct Control {
-  Progress<P> progress;
   Number user_rate;
   GradRecord record;  ///< Empty between steps.
   ProbeFault probe;   ///< Of the coming step.
@@ -34,6 +32,11 @@ struct Evidence {
   double weight = 1;          ///< What the gradients are to be divided by, besides the loss scale.
   double max_stored = 0;      ///< Of the gradients as the model left them.
   Cause cause = Cause::none;  ///< A verdict that is already settled.
+};
+
+struct Limits {
+  std::int64_t skip_budget;
+  double gradient;  ///< The largest that the rules can take.
 };
 
 /// Writes a verdict and its facts into the outcome, and advances the counters.
@@ -65,10 +68,10 @@ KEEL_HD inline void conclude(Outcome& outcome, StepFacts const& facts, Finding c
 
 /// Reaches a step's verdict and advances the policies. It is a function of its arguments alone.
 KEEL_DETAIL_ANY_SPACE
-template <PolicySet P>
-KEEL_HD KEEL_INLINE void decide(typename P::DecisionSet const& judges, std::int64_t skip_budget,
-                                GradRecord const& record, Evidence evidence, Control<P>& control) {
-  Progress<P>& progress = control.progress;
+template <DecisionSet D>
+KEEL_HD KEEL_INLINE void decide(D const& policies, Limits limits, GradRecord const& record,
+                                Evidence evidence, Control& control, PolicyProgress<D>& states) {
+  Progress& progress = states.run;
   Outcome& outcome = progress.outcome;
 
   StepFacts facts;
@@ -83,7 +86,7 @@ KEEL_HD KEEL_INLINE void decide(typename P::DecisionSet const& judges, std::int6
   facts.step = progress.finished() + 1;
   facts.max_stored = evidence.max_stored;
 
-  control.rate_factor = judges.schedule.rate_factor(facts.updates) * outcome.rate_cut;
+  control.rate_factor = policies.schedule.rate_factor(facts.updates) * outcome.rate_cut;
   double const rate = control.base_rate * control.rate_factor;
   Cause cause = evidence.cause;
   if (cause == Cause::none)
@@ -94,20 +97,20 @@ KEEL_HD KEEL_INLINE void decide(typename P::DecisionSet const& judges, std::int6
     bool const magnified = evidence.probe->scaled != 0 && facts.loss_scale > 1;
     cause = magnified ? Cause::scale_too_high : Cause::non_finite_probe;
   }
-  double clip = cause == Cause::none ? judges.clip.clip_factor(facts) : 1.0;
+  double clip = cause == Cause::none ? policies.clip.clip_factor(facts) : 1.0;
   if (clip < 0) clip = 0;  // A negative factor would climb the loss.
   if (cause == Cause::none &&
-      (!math::is_finite(clip) || facts.max_grad * clip > max_gradient<typename P::Rule>())) {
+      (!math::is_finite(clip) || facts.max_grad * clip > limits.gradient)) {
     cause = Cause::gradient_too_large;
   }
   // Last, so that the detector learns only from steps which nothing else would skip.
   Finding finding = cause;
-  if (cause == Cause::none) finding = judges.detector.inspect(progress.detector, facts);
+  if (cause == Cause::none) finding = policies.detector.inspect(states.detector, facts);
   outcome.underflow = facts.non_finite == 0 && record.underflows(evidence.weight);
   if (finding.cause == Cause::none && outcome.underflow) finding.cause = Cause::underflow;
 
   bool const apply = lets_through(finding.cause);
-  judges.scale.observe(progress.scale, facts, apply ? Cause::none : finding.cause);
+  policies.scale.observe(states.scale, facts, apply ? Cause::none : finding.cause);
   control.decision = {Multiplier::of(clip / divisor), apply, suspects_weights(finding.cause),
                       facts.updates + 1};
   progress.fault = record.first_fault;
@@ -116,31 +119,40 @@ KEEL_HD KEEL_INLINE void decide(typename P::DecisionSet const& judges, std::int6
   progress.probe = *evidence.probe;
 
   conclude(outcome, facts, finding);
-  outcome.fatal = is_fatal(finding.cause) || outcome.skips_in_a_row >= skip_budget ||
-                  exhausted(judges.scale, progress.scale);
+  outcome.fatal = is_fatal(finding.cause) || outcome.skips_in_a_row >= limits.skip_budget ||
+                  exhausted(policies.scale, states.scale);
   outcome.clip_factor = clip;
   outcome.lr = rate;
-  progress.follow_scale(judges);
+  states.follow_scale(policies);
   progress.history.add(outcome);
 }
 
-/// The middle of a step, as a task for a back end: the verdict, then each tensor's coefficients.
-template <PolicySet P>
-struct DecideTask {
-  using policies_type = P;
-  using Rule = typename P::Rule;
+/// The arrays of one type of rule.
+struct RuleArrays {
+  void* settings;      ///< By group. The first type's first is for tensors in no group.
+  void* coefficients;  ///< By tensor.
+};
 
-  typename P::DecisionSet judges;
-  std::int64_t skip_budget;
-  Number loss;
-  Control<P>* control;
-  Rule const* groups;  ///< The first is for tensors in no group.
+/// The arrays of a verdict that have the same type under any policies.
+struct DecideArrays {
+  Control* control;
+  Progress* progress;  ///< The start of a `PolicyProgress`.
   TensorSettings* tensors;
   std::int64_t* steps;
-  typename Rule::Coefficients* coefficients;
+};
+
+/// The middle of a step, as a task for a back end: the verdict, then each tensor's coefficients.
+template <DecisionSet D, UpdateRule First, UpdateRule... Others>
+struct DecideTask : DecideArrays {
+  using policies_type = D;
+
+  D policies;
+  std::int64_t skip_budget;
+  Number loss;
+  RuleArrays rules[1 + sizeof...(Others)];
 
   KEEL_HD KEEL_INLINE void once() const {
-    if (control->progress.halted()) {
+    if (progress->halted()) {
       // The failing step's report stays, for the host to raise however late it looks.
       control->decision = {};
     } else {
@@ -151,26 +163,41 @@ struct DecideTask {
     control->probe = {};
   }
 
-  KEEL_DETAIL_ANY_SPACE
   KEEL_HD KEEL_INLINE void each(std::int64_t tensor) const {
-    TensorSettings const settings = tensors[tensor];
-    if (!control->decision.apply || !settings.active) return;
-    Rule const& rule = groups[settings.group];
-    coefficients[tensor] =
-        rule.prepare({group_rate(rule.lr) * control->rate_factor, ++steps[tensor], settings.decay});
+    if (!control->decision.apply || !tensors[tensor].active) return;
+    prepare<First>(tensor);
+    (prepare<Others>(tensor), ...);
   }
 
  protected:
   KEEL_HD KEEL_INLINE void judge(GradRecord const& record, Evidence evidence) const {
-    control->base_rate = control->user_rate.given ? control->user_rate.read() : groups[0].lr;
-    decide<P>(judges, skip_budget, record, evidence, *control);
+    control->base_rate = control->user_rate.given ? control->user_rate.read() : own_rate();
+    decide(policies, {skip_budget, Rules::gradient_limit()}, record, evidence, *control,
+           *PolicyProgress<D>::around(progress));
   }
 
  private:
+  using Rules = RuleList<First, Others...>;
+
+  KEEL_DETAIL_ANY_SPACE
+  template <UpdateRule Rule>
+  KEEL_HD KEEL_INLINE void prepare(std::int64_t tensor) const {
+    constexpr int index = Rules::template index_of<Rule>;
+    TensorSettings const settings = tensors[tensor];
+    if (settings.rule != index) return;
+    Rule const& rule = static_cast<Rule const*>(rules[index].settings)[settings.group];
+    static_cast<typename Rule::Coefficients*>(rules[index].coefficients)[tensor] =
+        rule.prepare({group_rate(rule.lr) * control->rate_factor, ++steps[tensor], settings.decay});
+  }
+
+  [[nodiscard]] KEEL_HD double own_rate() const {
+    return static_cast<First const*>(rules[0].settings)->lr;
+  }
+
   /// A rate that the user sets moves every group's in proportion.
-  [[nodiscard]] KEEL_HD double group_rate(double own) const {
-    if (own == groups[0].lr) return control->base_rate;
-    return control->user_rate.given ? own / groups[0].lr * control->base_rate : own;
+  [[nodiscard]] KEEL_HD double group_rate(double rate) const {
+    if (rate == own_rate()) return control->base_rate;
+    return control->user_rate.given ? rate / own_rate() * control->base_rate : rate;
   }
 };
 

@@ -7,18 +7,21 @@
 
 namespace keel::detail {
 
-/// `DecideTask` on the merged record of all ranks, each of which therefore reaches the same
-/// verdict.
-template <PolicySet P>
-struct SharedDecideTask : DecideTask<P> {
+/// What a verdict that ranks share is reached on.
+struct SharedFacts {
   MergedRecord const* merged;
   /// For an engine, whose gradients are sums weighted by tokens: above 0 for each tensor that has a
   /// gradient on some rank. Null for an optimizer.
   float const* usage;
   std::int64_t position;  ///< Of an engine's window.
+};
 
+/// A `DecideTask` on the merged record of all ranks, each of which therefore reaches the same
+/// verdict.
+template <DecisionTask Local>
+struct SharedDecideTask : Local, SharedFacts {
   KEEL_HD KEEL_INLINE void once() const {
-    Progress<P>& progress = this->control->progress;
+    Progress& progress = *this->progress;
     if (progress.outcome.fatal) {
       this->control->decision = {};
       return;
@@ -47,11 +50,11 @@ struct SharedDecideTask : DecideTask<P> {
 
   KEEL_HD KEEL_INLINE void each(std::int64_t tensor) const {
     if (usage != nullptr) this->tensors[tensor].active = usage[tensor] > 0;
-    DecideTask<P>::each(tensor);
+    Local::each(tensor);
   }
 
  private:
-  KEEL_HD void blame(Progress<P>& progress) const {
+  KEEL_HD void blame(Progress& progress) const {
     Outcome& outcome = progress.outcome;
     outcome.micro_batch = -1;
     if (merged->rejected_rank >= 0) {

@@ -10,8 +10,6 @@
 // The optional members that any policy may have. One that is not const is called on a copy.
 namespace keel::detail {
 
-inline constexpr auto& lines = describe_settings;
-
 template <std::destructible P>
 constexpr void validate(P const& policy) {
   if constexpr (requires { policy.validate(); }) {

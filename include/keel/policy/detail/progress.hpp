@@ -2,12 +2,13 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <string>
 #include <vector>
 
 #include <keel/core/detail/step_record.hpp>
-#include <keel/policy/detail/counters.hpp>
-#include <keel/policy/detail/resolve.hpp>
+#include <keel/policy/clip.hpp>
+#include <keel/policy/detector.hpp>
+#include <keel/policy/scale.hpp>
+#include <keel/policy/schedule.hpp>
 
 namespace keel::detail {
 
@@ -48,30 +49,17 @@ struct History {
 /// A policy's scale as the float that the user multiplies by.
 KEEL_HD inline float usable_scale(double scale) {
   if (!math::is_finite(scale)) return static_cast<float>(max_scale);
-  return static_cast<float>(math::min(math::max(scale, double{min_scale}), double{max_scale}));
+  return static_cast<float>(least(greatest(scale, double{min_scale}), double{max_scale}));
 }
 
-/// What lasts from step to step, besides per-tensor state.
-template <PolicySet P>
+/// What lasts from step to step, whatever the policies, besides per-tensor state.
 struct Progress {
-  using DecisionPolicies = typename P::DecisionSet;
-
   Outcome outcome;  ///< Of the last step. It holds the counters and the next loss scale.
   Fault fault;      ///< The last step's first element at fault.
   std::int32_t peak_tensor;
   ElementSummary summary;  ///< Of the last update, or after a skip, of the look at the weights.
   ProbeFault probe;
   History history;
-  typename P::Scale::State scale;
-  typename P::Detector::State detector;
-
-  static Progress start(DecisionPolicies const& judges) {
-    Progress progress{};
-    progress.scale = judges.scale.start();
-    progress.detector = judges.detector.start();
-    progress.outcome.loss_scale = progress.follow_scale(judges);
-    return progress;
-  }
 
   [[nodiscard]] KEEL_HD bool halted() const { return outcome.fatal || summary.rejected > 0; }
 
@@ -85,12 +73,7 @@ struct Progress {
     return outcome.updated ? Cause::non_finite_update : Cause::corrupt_weights;
   }
 
-  KEEL_DETAIL_ANY_SPACE
-  KEEL_HD float follow_scale(DecisionPolicies const& judges) {
-    return outcome.next_loss_scale = usable_scale(judges.scale.scale(scale));
-  }
-
-  /// For a step with no peers to tell, makes what its summary found the verdict.
+  /// For a step with no other rank to tell, makes what its summary found the verdict.
   void settle() {
     if (summary.rejected == 0) return;
     outcome.cause = rejection_cause();
@@ -98,55 +81,46 @@ struct Progress {
     outcome.non_finite = static_cast<std::int64_t>(summary.rejected);
     fault = summary.first_rejected;
   }
+};
 
-  [[nodiscard]] Counters save(DecisionPolicies const& judges) const {
-    Progress kept = *this;
-    kept.outcome.attempts = finished();
-    if (halted()) kept.outcome.skips_in_a_row = 0;
-    Counters counters{{"scale.kind", kind_name(judges.scale)},
-                      {"detector.kind", kind_name(judges.detector)},
-                      {"run.diverged_at", concat(outcome.diverged_at > 0 ? outcome.diverged_at
-                                                                         : outcome.rising_since)}};
-    kept.run_fields(WriteFields{counters, "run."});
-    visit_fields(kept.scale, WriteFields{counters, "scale."});
-    visit_fields(kept.detector, WriteFields{counters, "detector."});
-    return counters;
-  }
+/// The policies that `decide` consults for the step as a whole.
+template <ScalePolicy S, OverflowDetector D, ClipPolicy C, Schedule L>
+struct DecisionPolicies {
+  using Scale = S;
+  using Detector = D;
 
-  /// Adds a note for each policy that starts fresh.
-  static Progress load(DecisionPolicies const& judges, Counters const& saved,
-                       std::vector<std::string>& notes) {
-    Progress progress = start(judges);
-    Outcome const& run = progress.outcome;
-    progress.run_fields(ReadFields{saved, "run."});
-    for (std::int64_t const count :
-         {run.attempts, run.updates, run.skips, run.skips_in_a_row, run.retries, run.rollbacks})
-      check_counter("a count of steps", count);
-    check_setting("the saved cut of the rate", run.rate_cut, run.rate_cut > 0, "above 0");
-    auto const take = [&](std::string const& role, std::string const& kind, auto& state) {
-      auto const found = saved.find(role + ".kind");
-      if (found == saved.end()) return;
-      if (found->second == kind) return visit_fields(state, ReadFields{saved, role + '.'});
-      notes.push_back(concat("the ", role, " policy was ", found->second, " and is now ", kind,
-                             ", so it starts fresh"));
-    };
-    take("scale", kind_name(judges.scale), progress.scale);
-    take("detector", kind_name(judges.detector), progress.detector);
-    progress.outcome.loss_scale = progress.follow_scale(judges);
+  S scale;
+  D detector;
+  C clip;
+  L schedule;
+};
+
+template <class D>
+concept DecisionSet = ScalePolicy<typename D::Scale> && OverflowDetector<typename D::Detector>;
+
+/// `Progress` and the states of those policies. Code that knows no policy reads only the former.
+template <DecisionSet D>
+struct PolicyProgress {
+  Progress run;
+  typename D::Scale::State scale;
+  typename D::Detector::State detector;
+
+  static PolicyProgress start(D const& policies) {
+    PolicyProgress progress{};
+    progress.scale = policies.scale.start();
+    progress.detector = policies.detector.start();
+    progress.run.outcome.loss_scale = progress.follow_scale(policies);
     return progress;
   }
 
- private:
-  void run_fields(FieldVisitor auto&& field) {
-    field("attempts", outcome.attempts);
-    field("updates", outcome.updates);
-    field("skips", outcome.skips);
-    field("skips_in_a_row", outcome.skips_in_a_row);
-    field("rising_since", outcome.rising_since);
-    field("flagged_at", outcome.diverged_at);
-    field("retries", outcome.retries);
-    field("rollbacks", outcome.rollbacks);
-    field("rate_cut", outcome.rate_cut);
+  /// The whole of which `run` is the first member.
+  KEEL_HD static PolicyProgress* around(Progress* run) {
+    return static_cast<PolicyProgress*>(static_cast<void*>(run));
+  }
+
+  KEEL_DETAIL_ANY_SPACE
+  KEEL_HD float follow_scale(D const& policies) {
+    return run.outcome.next_loss_scale = usable_scale(policies.scale.scale(scale));
   }
 };
 

@@ -1,116 +1,158 @@
 #pragma once
 
 #include <concepts>
+#include <type_traits>
 #include <vector>
 
 #include <keel/policy/detail/kinds.hpp>
+#include <keel/policy/detail/progress.hpp>
+#include <keel/policy/detail/step_settings.hpp>
 
+// From a user's arguments, in any order, to one policy of each kind.
 namespace keel::detail {
 
-/// The policies that `decide` consults for the step as a whole.
-template <ScalePolicy S, OverflowDetector D, ClipPolicy C, Schedule L>
-struct DecisionPolicies {
-  S scale;
-  D detector;
-  C clip;
-  L schedule;
+/// The distinct types of rule, with the optimizer's own first.
+template <UpdateRule... Rules>
+struct RuleList {
+  static constexpr int size = sizeof...(Rules);
+
+  template <class R>
+  static constexpr bool contains = (std::same_as<R, Rules> || ...);
+
+  template <UpdateRule R>
+  static constexpr int index_of = [] {
+    int index = 0;
+    static_cast<void>(((!std::same_as<R, Rules> && ++index > 0) && ...));
+    return index;
+  }();
+
+  /// What the most delicate of them can take.
+  KEEL_HD static constexpr double gradient_limit() {
+    double limit = 0;
+    ((limit = limit == 0 ? max_gradient<Rules>() : least(limit, max_gradient<Rules>())), ...);
+    return limit;
+  }
+
+  template <UpdateRule R>
+  using With = std::conditional_t<contains<R>, RuleList, RuleList<Rules..., R>>;
 };
 
-/// One policy of each kind: all that internals know of the user's arguments.
-template <UpdateRule R, StatePolicy St, ScalePolicy S, OverflowDetector D, ClipPolicy C, Schedule L>
-struct Policies {
-  using Rule = R;
-  using State = St;
-  using Scale = S;
-  using Detector = D;
-  using DecisionSet = DecisionPolicies<S, D, C, L>;
+template <class L>
+concept RuleTypes = requires { L::gradient_limit(); };
 
-  Rule rule{};
-  DecisionSet judges{};
-  Options options;
-  std::vector<Group<Rule>> groups;
+/// `List` with the rules of the groups among `Ps`.
+template <RuleTypes List, class... Ps>
+struct AddGroups : std::type_identity<List> {};
+template <RuleTypes List, class P, class... Ps>
+struct AddGroups<List, P, Ps...> : AddGroups<List, Ps...> {};
+template <RuleTypes List, UpdateRule R, class... Ps>
+struct AddGroups<List, Group<R>, Ps...> : AddGroups<typename List::template With<R>, Ps...> {};
+template <RuleTypes List, UpdateRule R, class... Ps>
+struct AddGroups<List, std::vector<Group<R>>, Ps...> : AddGroups<List, Group<R>, Ps...> {};
+
+/// The policies that kernels are compiled for, and their settings as data.
+template <Element W, UpdateRule R, RuleTypes List, StatePolicy St, DecisionSet D>
+struct StepPolicies {
+  using Weight = W;
+  using Rule = R;
+  using Rules = List;
+  using State = St;
+  using Decisions = D;
+
+  D decisions{};
   State state{};
+  StepSettings settings;
 
   template <class... Args>
-  static Policies from(Args const&... args) {
+  [[gnu::cold]] explicit StepPolicies(Args const&... args) {
     static_assert(CheckPack<Args...>::value);
-    Policies policies;
-    (policies.take(args), ...);
-    validate(policies.rule);
-    validate(policies.judges.scale);
-    validate(policies.judges.detector);
-    validate(policies.judges.clip);
-    validate(policies.judges.schedule);
-    validate(policies.state);
-    check_at_least("Options.skip_budget", policies.options.skip_budget, 1);
-    return policies;
+    settings.groups.resize(1);
+    (take(args), ...);
+    if constexpr (count_kind<Kind::rule, Args...> == 0) take(R{});
+    complete();
+  }
+
+  template <UpdateRule Other>
+  static GroupSettings group(std::string_view name, Other const& rule) {
+    static_assert(Rules::template contains<Other>,
+                  "keel: this Group's rule is not one that the optimizer's type names. Add its "
+                  "Group to the template arguments, or let them be deduced.");
+    return GroupSettings::of(name, Rules::template index_of<Other>, rule);
   }
 
  private:
-  void take(R const& policy) { rule = policy; }
+  void take(R const& rule) { settings.groups[0] = group({}, rule); }
   void take(St const& policy) { state = policy; }
-  void take(S const& policy) { judges.scale = policy; }
-  void take(D const& policy) { judges.detector = policy; }
-  void take(C const& policy) { judges.clip = policy; }
-  void take(L const& policy) { judges.schedule = policy; }
-  void take(Options const& settings) { options = settings; }
-  void take(Group<R> const& group) { groups.push_back(group); }
-  void take(std::vector<Group<R>> const& list) {
-    groups.insert(groups.end(), list.begin(), list.end());
+  void take(typename D::Detector const& policy) { decisions.detector = policy; }
+  void take(Options const& options) { settings.options = options; }
+
+  template <UpdateRule Other>
+  void take(Group<Other> const& given) {
+    if (given.name.empty()) refuse("a Group has an empty name");
+    settings.groups.push_back(group(given.name, given.rule));
+  }
+  template <UpdateRule Other>
+  void take(std::vector<Group<Other>> const& list) {
+    for (Group<Other> const& given : list) take(given);
   }
 
-  /// A policy that converts to the one named, as any schedule does to `AnySchedule`. The kinds that
-  /// are not a step's are left to the engine.
+  /// A policy may convert to the one named, as any schedule does to `AnySchedule`. The kinds that
+  /// are not a step's are left to its owner.
   template <class P>
   void take(P const& policy) {
     constexpr Kind kind = kind_of<P>();
-    if constexpr (kind == Kind::scale && std::convertible_to<P, S>) {
-      judges.scale = policy;
-    } else if constexpr (kind == Kind::clip && std::convertible_to<P, C>) {
-      judges.clip = policy;
-    } else if constexpr (kind == Kind::schedule && std::convertible_to<P, L>) {
-      judges.schedule = policy;
+    if constexpr (kind == Kind::scale && std::convertible_to<P, decltype(D::scale)>) {
+      decisions.scale = policy;
+    } else if constexpr (kind == Kind::clip && std::convertible_to<P, decltype(D::clip)>) {
+      decisions.clip = policy;
+    } else if constexpr (kind == Kind::schedule && std::convertible_to<P, decltype(D::schedule)>) {
+      decisions.schedule = policy;
     } else {
-      static_assert(kind != Kind::group,
-                    "keel: a Group must hold settings of the optimizer's own update rule.");
       static_assert(kind == Kind::none || kind > Kind::schedule,
                     "keel: this policy is not one that the optimizer's type names. Add it to the "
                     "template arguments, or let them be deduced.");
     }
   }
+
+  [[gnu::cold]] void complete() {
+    auto const check = [&](auto const& policy) {
+      validate(policy);
+      settings.description += describe(policy);
+    };
+    check(decisions.scale);
+    check(decisions.detector);
+    check(decisions.clip);
+    check(decisions.schedule);
+    check(state);
+    std::int64_t const budget = settings.options.skip_budget;
+    check_at_least("Options.skip_budget", budget, 1);
+    settings.description += describe_settings("Options", {{"skip_budget", budget}});
+    settings.rule_types = Rules::size;
+    settings.format = StateFormat::of<State, W, std::same_as<State, Fp32State>>();
+    settings.first_progress = object_bytes(PolicyProgress<D>::start(decisions));
+  }
 };
 
 template <class P>
-concept PolicySet = requires(P policies) {
-  typename P::Rule;
-  typename P::DecisionSet;
-  policies.groups;
-};
+concept PolicySet = RuleTypes<typename P::Rules> && DecisionSet<typename P::Decisions>;
 
-template <class... Ps>
+template <Element T, class... Ps>
 struct Resolve {
   static_assert(CheckPack<Ps...>::value);
-  using type = Policies<typename Find<Kind::rule, Ps..., AdamW>::type,
-                        typename Find<Kind::state, Ps..., Fp32State>::type,
-                        typename Find<Kind::scale, Ps..., NoScale>::type,
-                        typename Find<Kind::detector, Ps..., NonFinite>::type,
-                        typename Find<Kind::clip, Ps..., NoClip>::type,
-                        typename Find<Kind::schedule, Ps..., ConstantRate>::type>;
+
+  template <Kind K, class Default>
+  using OfKind = typename Find<K, Ps..., Default>::type;
+
+  using Rule = OfKind<Kind::rule, AdamW>;
+  using type =
+      StepPolicies<Native<T>, Rule, typename AddGroups<RuleList<Rule>, Ps...>::type,
+                   OfKind<Kind::state, Fp32State>,
+                   DecisionPolicies<OfKind<Kind::scale, NoScale>, OfKind<Kind::detector, NonFinite>,
+                                    OfKind<Kind::clip, NoClip>, OfKind<Kind::schedule, ConstantRate>>>;
 
   // These two stay outside `type`, so that they multiply no kernel.
-  using Recovery = typename Find<Kind::recovery, Ps..., NoRecovery>::type;
+  using Recovery = OfKind<Kind::recovery, NoRecovery>;
   static constexpr bool probing = count_kind<Kind::probing, Ps...> > 0;
-
-  template <class... Args>
-  static Recovery recovery_from(Args const&... args) {
-    auto const given = pick<Kind::recovery>(args..., Recovery{});
-    static_assert(std::same_as<decltype(given), Recovery const> &&
-                      (probing || count_kind<Kind::probing, Args...> == 0),
-                  "keel: a recovery policy or keel::Probing is not one that the type names. Add it "
-                  "to the template arguments, or let them be deduced.");
-    validate(given);
-    return given;
-  }
 };
 
 }  // namespace keel::detail

@@ -54,6 +54,7 @@ struct SavedTensor {
   std::string precision;  ///< Of the weights that the model saw.
   std::int64_t slots = 0;
   std::int64_t steps = 0;
+  std::string rule = {};  ///< What the slots mean, if not what the counter "rule.kind" says.
 };
 
 struct SavedShard {
@@ -101,6 +102,7 @@ inline Json to_json(SavedModel const& model) {
                        {"precision", tensor.precision},
                        {"slots", tensor.slots},
                        {"steps", tensor.steps}});
+    if (!tensor.rule.empty()) tensors.back()["rule"] = tensor.rule;
   }
   Json shards = Json::array();
   for (SavedShard const& shard : model.shards) {
@@ -126,6 +128,7 @@ inline SavedTensor tensor_from(JsonView const& tensor) {
                     tensor["slots"].count(),
                     tensor["steps"].count(std::int64_t{1} << 62)};
   tensor["names"].require(!saved.names.empty(), "a list with a name in it");
+  if (tensor.has("rule")) saved.rule = tensor["rule"].text();
   JsonView const dims = tensor["shape"];
   for (std::size_t i = 0; i < dims.size(); ++i) saved.shape.dims.push_back(dims.item(i).count());
   return saved;

@@ -73,7 +73,7 @@ class Match {
     model = &manifest.models[models > 1 ? static_cast<std::size_t>(state.rank()) : 0];
     pair_tensors(state.tensors(), path);
     notes = state.check(manifest.counters);
-    note_fresh_slots(state, rule_of(manifest.counters), state.rule_kind());
+    note_fresh_slots(state, rule_of(manifest.counters));
     note_precision(state.tensors());
     if (models == 1 && std::ssize(model->shards) != state.world()) {
       notes.push_back(
@@ -120,19 +120,32 @@ class Match {
            some_of(missing), extra.empty() ? "" : "; the program lacks ", some_of(extra));
   }
 
-  void note_fresh_slots(RunState const& state, std::string const& was, std::string const& now) {
-    std::vector<std::string> changed;
+  /// `usual` is the saved rule of tensors that name none.
+  void note_fresh_slots(RunState const& state, std::string const& usual) {
+    std::map<std::string, std::vector<std::string>> new_rules;
+    std::vector<std::string> new_slots;
+    std::size_t trained = 0;
     for (std::size_t i = 0; i < sources.size(); ++i) {
-      bool const same_slots = sources[i].saved->slots == state.slots_of(i);
-      sources[i].has_state = was == now && same_slots;
-      if (!same_slots) changed.push_back(state.tensors().all()[i].name);
+      SavedTensor const& saved = *sources[i].saved;
+      Tensor const& tensor = state.tensors().all()[i];
+      std::string const& was = saved.rule.empty() ? usual : saved.rule;
+      bool const same_rule = was == state.rule_kind(i);
+      sources[i].has_state = same_rule && saved.slots == state.slots_of(i);
+      trained += tensor.options.frozen ? 0 : 1;
+      if (!same_rule && !tensor.options.frozen) {
+        new_rules[concat(was, " and is now ", state.rule_kind(i))].push_back(tensor.name);
+      } else if (saved.slots != state.slots_of(i)) {
+        new_slots.push_back(tensor.name);
+      }
     }
-    if (was != now) {
-      notes.push_back(concat("the update rule was ", was, " and is now ", now,
+    for (auto const& [change, names] : new_rules) {
+      notes.push_back(concat("the update rule was ", change,
+                             names.size() < trained ? " for " + some_of(names) : "",
                              ", so its slots and step counts start fresh"));
-    } else if (!changed.empty()) {
+    }
+    if (!new_slots.empty()) {
       notes.push_back(concat("slots and step counts start fresh where the number of slots has ",
-                             "changed: ", some_of(changed)));
+                             "changed: ", some_of(new_slots)));
     }
   }
 

@@ -116,6 +116,8 @@ class JsonView {
     return {*found, *file_, concat(place_, "/", key)};
   }
 
+  [[nodiscard]] bool has(std::string const& key) const { return value_->contains(key); }
+
   [[nodiscard]] std::vector<std::string> keys() const {
     require(value_->is_object(), "an object");
     std::vector<std::string> keys;

@@ -32,8 +32,8 @@ struct HashElements {
 };
 
 /// Adds a hash of each element's position and value to the summary. The sum is the same however the
-/// elements are shared out. It reads `weights`, as `weight_type`, and any `master` as their
-/// remainders.
+/// elements are shared out. It reads `weights`, as `weight_type`, and any 16-bit `master` as
+/// further low bits.
 template <Element T>
 struct Checksum {
   using row_type = Segment;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include <keel/core/detail/memory.hpp>
 #include <keel/core/detail/record.hpp>
 #include <keel/core/report.hpp>
 #include <keel/math/scalar.hpp>
@@ -68,6 +69,15 @@ inline GradRecord segment_record(Segment const& segment, std::span<ChunkStats co
     record.add(chunks[static_cast<std::size_t>(segment.first_chunk + i)], segment, i * chunk_size);
   }
   return record;
+}
+
+/// The same from chunks in a back end's memory, for a replica too. Waits.
+template <Memory M>
+GradRecord fetch_record(M const& memory, Segment segment, ChunkStats const* chunks) {
+  auto const own = fetch(memory, chunks + segment.first_chunk, ceil_div(segment.count, chunk_size));
+  segment.first_chunk = 0;
+  segment.in_norm = true;
+  return segment_record(segment, own);
 }
 
 }  // namespace keel::detail

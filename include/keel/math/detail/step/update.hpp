@@ -26,6 +26,7 @@ struct TensorSettings {
   std::int32_t group = 0;
   bool decay = true;
   bool active = false;    ///< Not frozen, and has a gradient.
+  std::int16_t rule = 0;  ///< Which of the step's types of rule it has.
   std::uint64_t key = 0;  ///< Sets its random bits apart from other tensors'.
   std::int64_t origin = 0;
 };

@@ -1,73 +1,106 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include <keel/comm/detail/agreement.hpp>
+#include <keel/comm/single_rank.hpp>
 #include <keel/train/detail/engine/engine_settings.hpp>
 #include <keel/train/detail/engine/pass_runner.hpp>
-#include <keel/train/detail/engine/updater.hpp>
-#include <keel/train/detail/step/signature.hpp>
+#include <keel/train/detail/engine/step_runner.hpp>
+#include <keel/train/detail/recovery/snapshot.hpp>
+#include <keel/train/detail/sharding/whole_tensors.hpp>
+#include <keel/train/detail/state/engine_state.hpp>
+#include <keel/train/detail/step/make_parts.hpp>
 #include <keel/train/shard_io.hpp>
 
 namespace keel::detail {
 
 /// The parts of an engine, and the order of its windows and rounds.
-template <Backend B, Element T, PolicySet P>
+template <Backend B, Element T>
 class EngineCore {
  public:
+  using backend_type = B;
+  static constexpr StepKind kind = StepKind::summed;
+
   struct Parts {
-    ShardedModel<B> shards;
+    ShardedModel<B> model;
     RecordExchange<B> records;
     WeightStore<B, T> store;
-    PassRunner<B, T> runner;
-    Updater<B, T, P> updater;
+    PassRunner<B, T> passes;
+    StepRunner<B, T> steps;
 
-    Parts(ProcessGroup<B>& comm, TensorList const& tensors, EngineSettings<P> const& settings)
-        : shards(comm, tensors, settings.sharding),
+    Parts(ProcessGroup<B>& comm, TensorList const& tensors, Sharding sharding, StepParts step_parts,
+          StepSettings const& settings)
+        : model(comm, tensors, sharding),
           records(comm),
-          store(shards),
-          runner(shards, records, store),
-          updater(shards, records, store, settings.policies) {}
+          store(model),
+          passes(model, records, store),
+          steps(model, records, store, std::move(step_parts), settings) {}
     Parts(Parts const&) = delete;
     Parts& operator=(Parts const&) = delete;
-    ~Parts() { shards.comm.abandon(); }
+    ~Parts() { model.comm.abandon(); }
   };
 
-  /// A fault on any rank, from a bad setting to a lack of memory, is raised on all. That covers
-  /// `complete`, which builds the owner's own parts and returns their settings.
-  template <Communicator<B> C, std::invocable MakeSettings, std::invocable<Parts&> Complete>
-  EngineCore(B backend, C const& communicator, TensorList const& tensors,
-             MakeSettings make_settings, Complete complete)
-      : comm_(backend, communicator) {
-    std::string lines;
-    succeed_together(comm_, [&] {
-      EngineSettings<P> settings = make_settings();
-      lines = signature(settings.policies) + signature(settings.policies.groups) +
-              describe(settings.sharding) + settings.batch_size.describe() + signature(tensors);
-      if constexpr (std::same_as<B, Cpu>) settings.sharding.offload = false;
-      check_borrowed(tensors);
-      for (Tensor const& tensor : tensors.all()) needs_values_ = needs_values_ || tensor.declared;
-      batch_size_ = settings.batch_size;
-      parts_ = std::make_unique<Parts>(comm_, tensors, settings);
-      lines += complete(*parts_);
-      plan(0);
-    });
-    require_agreement(comm_, lines);
-    refresh_masters();
+  template <class... Settings>
+  explicit EngineCore(B backend, Settings const&... settings)
+      : comm_(backend, communicator_for<B>(settings..., SingleRank{})) {}
+
+  template <class... Settings>
+  void prepare(Settings const&... settings) {
+    settings_ = EngineSettings::from(settings...);
+  }
+
+  /// Calls `work` with the device that holds the state: the back end, or under offload the host.
+  template <std::invocable<Device<B> const&> Work>
+  void on_state_device(Work work) const {
+    if (offloads()) return work(Device<Cpu>(Cpu{}));
+    work(comm_.main());
+  }
+
+  void start(StepParts step_parts, StepSettings const& settings, TensorList const& tensors) {
+    check_borrowed(tensors);
+    needs_values_ = std::ranges::any_of(tensors.all(), &Tensor::declared);
+    Sharding sharding = settings_.sharding;
+    sharding.offload = offloads();
+    parts_ = std::make_unique<Parts>(comm_, tensors, sharding, std::move(step_parts), settings);
+    plan(0);
+  }
+
+  /// What ranks must agree on besides the policies, a line for each thing.
+  [[nodiscard]] std::string describe() const {
+    std::string text = step().groups().describe() + settings_.sharding.describe() +
+                       settings_.batch_size.describe();
+    for (Tensor const& t : tensors().all()) {
+      text += concat("tensor '", t.name, "' ", to_string(t.shape), ", ", name_of(t.weight_type),
+                     " with ", name_of(t.grad_type), " gradients, ",
+                     t.declared ? "declared" : "borrowed", t.options.frozen ? ", frozen" : "",
+                     t.options.decay ? "" : ", no decay", ", group '", t.options.group, "', unit '",
+                     t.options.unit, "'\n");
+    }
+    return text;
   }
 
   [[nodiscard]] ProcessGroup<B>& comm() { return comm_; }
+  [[nodiscard]] Device<B> const& device() const { return comm_.main(); }
   [[nodiscard]] Parts& parts() const { return *parts_; }
+  [[nodiscard]] ShardedModel<B> const& model() const { return parts_->model; }
+  [[nodiscard]] TensorList const& tensors() const { return model().tensors; }
+  [[nodiscard]] Step& step() const { return parts_->steps.step(); }
+  [[nodiscard]] ProbeFault* probe_fault() const { return &parts_->records.own()->probe; }
+  [[nodiscard]] float const* loss_scale_ptr() const { return parts_->steps.loss_scale_ptr(); }
   [[nodiscard]] Window const& window() const { return window_; }
   [[nodiscard]] std::int64_t attempts() const { return attempts_; }
-  [[nodiscard]] Dataset const& data() const { return batch_size_.data; }
+  [[nodiscard]] Dataset const& data() const { return settings_.batch_size.data; }
   [[nodiscard]] bool stopping() const { return stopping_; }
   [[nodiscard]] std::vector<std::string> const& warnings() const { return warnings_; }
 
@@ -76,18 +109,16 @@ class EngineCore {
   template <std::invocable<TensorInit const&> Fill>
   void initialize(Fill fill) {
     require_between_steps("initialize");
-    std::vector<TensorSlices> const shares = parts_->updater.with_step(
-        [&](auto& step) { return slices_by_tensor(parts_->shards, step); });
-    for (std::size_t index = 0; index < shares.size(); ++index) {
-      Tensor const& tensor = parts_->shards.tensors.all()[index];
+    std::vector<TensorSlices> const slices = slices_by_tensor(model(), step());
+    for (std::size_t index = 0; index < slices.size(); ++index) {
+      Tensor const& tensor = tensors().all()[index];
       if (!tensor.declared) continue;
       std::vector<float> values(static_cast<std::size_t>(tensor.count));
       succeed_together(comm_, [&] { fill(TensorInit{tensor.name, tensor.shape, values}); });
       comm_.host_broadcast(std::span(values), 0);
       // Under offload, the last weights may still be on their way out.
       comm_.main().synchronize();
-      parts_->updater.with_step(
-          [&](auto& step) { write_tensor(comm_.main(), step, tensor, shares[index], values); });
+      write_tensor(comm_.main(), step(), tensor, slices[index], values);
     }
     parts_->store.invalidate();
     needs_values_ = false;
@@ -95,25 +126,34 @@ class EngineCore {
 
   void refresh_masters() {
     require_between_steps("refresh_masters");
-    parts_->updater.with_step([&](auto& step) {
-      step.note_load();  // Also on a rank that holds no part of those weights.
-      adopt_borrowed(parts_->shards, step);
-    });
+    adopt_borrowed(model(), step(), [](std::size_t /*tensor*/) { return true; });
+  }
+
+  void refresh_master(std::size_t index) {
+    require_between_steps("refresh_master");
+    if (Tensor const& tensor = tensors().all()[index]; tensor.declared)
+      refuse("'", tensor.name, "' is declared, so only initialize and loading can write to it");
+    adopt_borrowed(model(), step(), [&](std::size_t tensor) { return tensor == index; });
+  }
+
+  void set_has_gradient(std::size_t index, bool present) {
+    require_between_steps("set_has_gradient");
+    check_can_take_part(tensors().all()[index], present);
+    parts_->model.set_has_gradient(index, present);
   }
 
   void rebind(TensorList const& moved) {
-    TensorList const& tensors = parts_->shards.tensors;
-    tensors.check_same_model(moved);
+    tensors().check_same_model(moved);
     for (std::size_t i = 0; Tensor const& is : moved.all()) {
-      DType const was = tensors.all()[i++].grad_type;
+      DType const was = tensors().all()[i++].grad_type;
       if (is.grad_type == was) continue;
       refuse("the gradient of '", is.name, "' is now ", name_of(is.grad_type),
              ", but the engine's buckets are laid out for ", name_of(was));
     }
     check_borrowed(moved);
     comm_.join();  // Side work may still read the old tables.
-    parts_->shards.rebind(moved);
-    parts_->updater.rebind();
+    parts_->model.rebind(moved);
+    parts_->steps.rebind();
   }
 
   Pass begin(MicroBatch const& batch, std::int64_t tokens) {
@@ -128,59 +168,71 @@ class EngineCore {
       refuse("a micro-batch's valid tokens must be between 0 and 2^24, but are ", tokens);
     }
     idle_until(round);
-    parts_->runner.begin_round(round_++, window_.rounds, tokens, batch.count);
-    return {parts_->runner, parts_->updater.loss_scale_ptr(), true};
+    parts_->passes.begin_round(round_++, window_.rounds, tokens, batch.count);
+    return {parts_->passes, parts_->steps.loss_scale_ptr(), true};
   }
 
-  /// Given a `rescue`, waits for the step and lets it amend the verdict before any rank acts on it.
-  template <class Rescue = std::nullptr_t>
-    requires std::same_as<Rescue, std::nullptr_t> ||
-             std::invocable<Rescue, Progress<P>&, StepReport const&>
-  void step_async([[maybe_unused]] Rescue rescue = nullptr) {
-    constexpr bool rescues = !std::same_as<Rescue, std::nullptr_t>;
+  /// Throws if no step can be taken.
+  bool will_step() const {
+    require_idle("step");
+    return true;
+  }
+
+  /// Returns a verdict as `StepRunner::run` does, which is to be given to `finish_step`.
+  std::optional<Progress> start_step(bool wait) {
     require_idle("step");
     if (window_.samples == 0)
       refuse("the last epoch is over, so there is no step to take; see done()");
     idle_until(window_.rounds);
-    parts_->runner.end_window();
+    parts_->passes.end_window();
 
     StepRecord* const record = parts_->records.own();
     if (stop_requested_.load()) comm_.main().store(&record->stop, std::uint64_t{1});
-    if (std::int64_t const every = parts_->shards.plan.digest_every;
+    if (std::int64_t const every = model().plan.digest_every;
         every > 0 && attempts_ % every == 0) {
-      comm_.main().elementwise(parts_->shards.arrays.replica.table, Checksum<T>{},
+      comm_.main().elementwise(model().arrays.replica.table, Checksum<T>{},
                                &record->replica);
     }
-    std::optional<Progress<P>> verdict = parts_->updater.step(window_.first, rescues);
-    if constexpr (rescues) {
-      if (verdict) rescue(*verdict, describe_step(*verdict));
-      if (verdict && (verdict->outcome.action != Action::none || verdict->outcome.tries > 1))
-        parts_->updater.restart();
-    }
+    return parts_->steps.run(window_.first, wait);
+  }
+
+  void finish_step(std::optional<Progress> const& verdict) {
+    if (verdict && (verdict->outcome.action != Action::none || verdict->outcome.tries > 1))
+      parts_->steps.restart();
     // A step that was queued behind a fatal one has done nothing, so it takes no samples.
     bool const again =
         verdict && (verdict->outcome.action == Action::retry ||
                     (verdict->outcome.fatal && verdict->outcome.attempts <= attempts_));
     attempts_ += again ? 0 : 1;
     plan(again ? window_.first : window_.end());
-    if (verdict) hear(describe_step(*verdict));
+    if (verdict) act_on(report_of(*verdict));
   }
 
   /// Waits for the last step.
   [[nodiscard]] StepReport report() {
     if (error_) throw TrainingError(*error_);
-    return describe_step(progress());
+    return report_of(progress());
   }
 
-  [[nodiscard]] Progress<P> progress() {
-    Progress<P> const latest =
-        parts_->updater.with_step([](auto& step) { return step.progress(); });
+  [[nodiscard]] Progress progress() {
+    Progress const latest = step().progress();
     comm_.check();
     return latest;
   }
 
-  /// Acts on a verdict, which every rank must hear at the same point.
-  void hear(StepReport const& report) {
+  [[nodiscard]] StepReport report_of(Progress const& now) const {
+    StepReport report = step().describe(now);
+    if (report.micro_batch < 0) return report;
+    for (MicroBatch const& batch :
+         cut_window(settings_.batch_size, report.position, comm_.world(), report.rank).share) {
+      for (std::int64_t i = 0; batch.index == report.micro_batch && i < batch.count; ++i)
+        report.suspect_samples.push_back(batch.sample(i));
+    }
+    return report;
+  }
+
+  /// Acts on a verdict, which every rank must do at the same point.
+  void act_on(StepReport const& report) {
     stopping_ = report.stop;
     if (!report.fatal) return;
     error_ = report;
@@ -188,23 +240,23 @@ class EngineCore {
   }
 
   void clear_error() {
-    parts_->updater.with_step([](auto& step) { step.clear_error(); });
-    parts_->updater.restart();
+    step().clear_error();
+    parts_->steps.restart();
     error_.reset();
   }
 
   /// Follows the step's progress, which has just been loaded.
   void resume(std::int64_t position, std::uint64_t seed) {
-    parts_->updater.restart();
+    parts_->steps.restart();
     error_.reset();
     stopping_ = false;
     attempts_ = progress().finished();
-    batch_size_.data.seed = seed;
+    settings_.batch_size.data.seed = seed;
     plan(position);
   }
 
-  /// Follows a change to this rank's shares of the weights.
-  void publish(bool complete) {
+  /// Follows a change to this rank's slices of the weights.
+  void distribute_weights(bool complete) {
     parts_->store.invalidate();
     parts_->store.distribute_all();
     needs_values_ = needs_values_ && !complete;
@@ -212,19 +264,33 @@ class EngineCore {
 
   [[nodiscard]] std::string describe_plan() const {
     // The seed is state, which a checkpoint brings with it.
-    AnyBatchSize unseeded = batch_size_;
+    AnyBatchSize unseeded = settings_.batch_size;
     unseeded.data.seed = 0;
-    return describe(Sharding{parts_->shards.plan}) + unseeded.describe();
+    return model().plan.describe() + unseeded.describe();
+  }
+
+  [[nodiscard]] std::unique_ptr<RunState> state(ProgressCodec codec) {
+    return std::make_unique<EngineState<B, EngineCore>>(*this, codec);
+  }
+
+  [[nodiscard]] std::size_t snapshot_bytes() const {
+    return bytes_of_snapshot(step().segments(), step().groups(), step().format(),
+                             !model().plan.shards_state(), comm_.rank(), comm_.world());
+  }
+
+  /// Collective. Turns records of this rank's segments into those of the whole tensors.
+  void merge_shards(std::span<GradRecord> records) {
+    if (model().plan.shards_state()) merge_over_ranks(comm_, records);
   }
 
   void require_idle(char const* call) const {
     if (error_) throw TrainingError(*error_);
     require_values(call);
-    if (parts_->runner.running()) refuse(call, " was called before the last pass was finished");
+    if (parts_->passes.running()) refuse(call, " was called before the last pass was finished");
   }
 
   void require_between_steps(char const* call) const {
-    if (round_ > 0 || parts_->runner.running()) {
+    if (round_ > 0 || parts_->passes.running()) {
       refuse(call, " was called in the middle of an update; call it after step");
     }
   }
@@ -238,6 +304,8 @@ class EngineCore {
   /// Token counts are floats in the accumulation, where they have to be exact.
   static constexpr std::int64_t max_tokens = 1 << 24;
 
+  [[nodiscard]] bool offloads() const { return settings_.sharding.offload && !std::same_as<B, Cpu>; }
+
   void check_borrowed(TensorList const& tensors) const {
     for (Tensor const& tensor : tensors.all()) {
       comm_.main().check(tensor.weight_region());
@@ -245,27 +313,15 @@ class EngineCore {
     }
   }
 
-  [[nodiscard]] StepReport describe_step(Progress<P> const& progress) {
-    StepReport report =
-        parts_->updater.with_step([&](auto& step) { return step.describe(progress); });
-    if (report.micro_batch < 0) return report;
-    for (MicroBatch const& batch :
-         cut_window(batch_size_, report.position, comm_.world(), report.rank).share) {
-      for (std::int64_t i = 0; batch.index == report.micro_batch && i < batch.count; ++i)
-        report.suspect_samples.push_back(batch.sample(i));
-    }
-    return report;
-  }
-
   void idle_until(std::int64_t round) {
     for (; round_ < round; ++round_) {
-      parts_->runner.begin_round(round_, window_.rounds, 0, 0);
-      parts_->runner.finish(0.0);
+      parts_->passes.begin_round(round_, window_.rounds, 0, 0);
+      parts_->passes.finish(0.0);
     }
   }
 
   void plan(std::int64_t position) {
-    window_ = cut_window(batch_size_, position, comm_.world(), comm_.rank());
+    window_ = cut_window(settings_.batch_size, position, comm_.world(), comm_.rank());
     round_ = 0;
     // A plan whose windows vary would otherwise warn at every step.
     if (!warnings_.empty() || (position > 0 && window_.rounds > 1)) return;
@@ -275,7 +331,7 @@ class EngineCore {
   }
 
   ProcessGroup<B> comm_;
-  AnyBatchSize batch_size_ = FixedAccumulation{};
+  EngineSettings settings_{{}, FixedAccumulation{}};
   std::unique_ptr<Parts> parts_;
   Window window_;
   std::int64_t round_ = 0;

@@ -55,23 +55,6 @@ struct BucketView {
   [[nodiscard]] std::int64_t bytes() const { return count * size_of(type); }
 };
 
-/// A table that has its room, and the rows to put there.
-template <Row R>
-struct PlannedTable {
-  std::vector<R> rows;
-  Table<R> table;
-  TableStorage<R> storage;
-
-  PlannedTable() = default;
-  PlannedTable(Arena& arena, std::vector<R> list)
-      : rows(std::move(list)), table(number_rows(std::span(rows))), storage(arena, table) {}
-
-  template <Backend B>
-  void upload(Device<B> const& device) {
-    storage.fill(device, std::span<R const>(rows), table);
-  }
-};
-
 struct BucketArrays {
   BucketView weights;      ///< Of declared tensors: whole, unless weights are sharded.
   BucketView sums;         ///< The fp32 accumulator; on the host under offload.
@@ -101,6 +84,11 @@ struct ShardBuffers {
   ShardBuffers(Arena& device, Arena& host, TensorList const& tensors, ShardLayout const& layout,
                ShardPlan const& plan)
       : buckets(layout.buckets().size()) {
+    for (Tensor const& tensor : tensors.all()) {
+      if (tensor.declared || !plan.shards_gradients()) continue;
+      refuse("'", tensor.name, "' is borrowed, but stage ", plan.stage,
+             " has to hold every tensor itself: use Parameters::declare, or Replicated or Zero1");
+    }
     std::byte* const sum_staging = take_shared(device, layout, plan);
     tokens = device.take<float>(plan.world + 1);
     loss_scale = device.take<float>();

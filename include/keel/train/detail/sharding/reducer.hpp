@@ -48,6 +48,8 @@ class Reducer {
             if (!plan().ordered()) clear_packed(bucket, strip.grad_type);
             model_.template repack<T>(own.user_grads, strip.grad_type, Move::pack);
             model_.template repack<T>(own.user_grads, strip.grad_type, Move::clear);
+          } else {
+            drop_unwanted(strip, bucket);
           }
           void const* const source = strip.borrowed ? arrays().packed : lent(strip, bucket.start);
           if (plan().sums_locally()) {
@@ -81,6 +83,16 @@ class Reducer {
   [[nodiscard]] void* lent(Strip const& strip, std::int64_t position) const {
     return arrays().lent_grads[ShardBuffers::buffer_of(strip.unit)] + strip.grad_offset +
            position * size_of(strip.grad_type);
+  }
+
+  /// Zeroes what the model has written for tensors that take no part.
+  void drop_unwanted(Strip const& strip, Bucket const& bucket) const {
+    for (Piece const& piece : bucket.pieces) {
+      if (model_.has_gradient[piece.tensor]) continue;
+      comm_.run([data = lent(strip, bucket.start + piece.place),
+                 bytes = static_cast<std::size_t>(piece.count * size_of(strip.grad_type))](
+                    Device<B> const& device) { device.zero(data, bytes); });
+    }
   }
 
   /// `weigh` reads a bucket's padding too, where what another bucket left would pass for a

@@ -3,13 +3,14 @@
 #include <cstddef>
 #include <cstring>
 #include <utility>
+#include <vector>
 
 #include <keel/comm/detail/process_group.hpp>
 #include <keel/train/detail/sharding/buffers.hpp>
 
 namespace keel::detail {
 
-/// One rank's share of a model: the layout, and the memory that holds it.
+/// One rank's part of a model: the layout, and the memory that holds it.
 template <Backend B>
 struct ShardedModel {
   ProcessGroup<B>& comm;
@@ -20,16 +21,18 @@ struct ShardedModel {
   Buffer<B> device_memory;
   Buffer<B> host_memory;
   ShardBuffers arrays;
+  std::vector<bool> has_gradient;  ///< By tensor. What the model leaves for the others counts as 0.
 
-  ShardedModel(ProcessGroup<B>& to_peers, TensorList list, Sharding sharding)
-      : comm(to_peers),
+  ShardedModel(ProcessGroup<B>& group, TensorList list, Sharding sharding)
+      : comm(group),
         tensors(std::move(list)),
         plan{sharding, comm.world(), comm.rank()},
         layout(tensors, plan.world, plan.bucket_elements),
         bytes(measure()),
         device_memory(comm.main(), bytes.first, Lifetime::state),
         host_memory(comm.main(), bytes.second, Lifetime::pinned),
-        arrays(carve()) {
+        arrays(carve()),
+ has_gradient(tensors.all().size(), true) {
     Device<B> const& device = comm.main();
     device.zero(device_memory.data(), device_memory.bytes());
     if (host_memory.bytes() > 0) std::memset(host_memory.data(), 0, host_memory.bytes());
@@ -40,6 +43,15 @@ struct ShardedModel {
   /// Takes a list that differs only in its addresses. Every array stays where it is.
   void rebind(TensorList const& moved) {
     tensors = moved;
+    arrays = carve();
+    upload_tables();
+  }
+
+  void set_has_gradient(std::size_t tensor, bool present) {
+    if (has_gradient[tensor] == present) return;
+    has_gradient[tensor] = present;
+    if (tensors.all()[tensor].declared) return;
+    comm.join();  // Side work may still read the old tables.
     arrays = carve();
     upload_tables();
   }
@@ -65,7 +77,10 @@ struct ShardedModel {
  private:
   void upload_tables() {
     arrays.replica.upload(comm.main());
-    for (BucketArrays& bucket : arrays.buckets) {
+    for (std::size_t b = 0; BucketArrays& bucket : arrays.buckets) {
+      std::vector<Piece> const& pieces = layout.buckets()[b++].pieces;
+      for (std::size_t i = 0; BorrowedRow& row : bucket.user_grads.rows)
+        if (!has_gradient[pieces[i++].tensor]) row.users = nullptr;
       bucket.owned.upload(comm.main());
       bucket.user_weights.upload(comm.main());
       bucket.user_grads.upload(comm.main());

@@ -1,50 +1,48 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <string>
 #include <vector>
 
-#include <keel/train/detail/engine/engine_core.hpp>
+#include <keel/train/detail/sharding/sharded_model.hpp>
 #include <keel/train/detail/state/step_state.hpp>
 
 namespace keel::detail {
 
 /// Adds to a step's state the engine's sharding, its frozen tensors and its place in the data.
-template <Backend B, Backend Holder, Element T, PolicySet P>
-class EngineState final : public StepState<B, Holder, T, P> {
-  using Base = StepState<B, Holder, T, P>;
+template <Backend B, std::destructible Core>
+class EngineState final : public RankState<B> {
+  using Base = RankState<B>;
 
  public:
-  EngineState(EngineCore<B, T, P>& core, Step<Holder, T, P>& step)
-      : Base(core.comm().main(), &core.comm(), step), core_(core) {}
+  EngineState(Core& core, ProgressCodec codec) : Base(core.comm(), core.step(), codec), core_(core) {}
 
   [[nodiscard]] bool ranks_differ() const override { return false; }
 
   [[nodiscard]] std::vector<TensorSlice> slices() const override {
-    ShardedModel<B> const& shards = core_.parts().shards;
+    ShardedModel<B> const& model = core_.model();
     std::vector<TensorSlice> list = Base::slices();
     for (TensorSlice& slice : list) {
-      bool const frozen = shards.tensors.all()[slice.tensor].options.frozen;
-      slice.everywhere = frozen || !shards.plan.shards_state();
-      slice.on_host = !frozen && shards.plan.offload;
+      bool const frozen = model.tensors.all()[slice.tensor].options.frozen;
+      slice.everywhere = frozen || !model.plan.shards_state();
+      slice.on_host = !frozen && model.plan.offload;
     }
-    for (std::size_t b = 0; b < shards.layout.buckets().size(); ++b) {
-      Bucket const& bucket = shards.layout.buckets()[b];
-      Strip const& strip = shards.layout.strips()[bucket.strip];
+    for (std::size_t b = 0; b < model.layout.buckets().size(); ++b) {
+      Bucket const& bucket = model.layout.buckets()[b];
+      Strip const& strip = model.layout.strips()[bucket.strip];
       if (!strip.frozen || strip.borrowed) continue;
-      bool const whole = !shards.plan.shards_weights();
-      for (Piece const& piece : shards.plan.resident(bucket)) {
+      bool const whole = !model.plan.shards_weights();
+      for (Piece const& piece : model.plan.resident(bucket)) {
         if (piece.count == 0) continue;
         list.push_back({piece.tensor,
                         piece.offset,
                         piece.count,
                         whole,
                         false,
-                        {shards.arrays.buckets[b].weights.at(piece.place), strip.weight_type},
-                        {},
-                        {}});
+                        {model.arrays.buckets[b].weights.at(piece.place), strip.weight_type},
+{}, {}, {}});
       }
     }
     return list;
@@ -81,7 +79,7 @@ class EngineState final : public StepState<B, Holder, T, P> {
  private:
   void distribute_weights(bool complete) override {
     Base::distribute_weights(complete);
-    core_.publish(complete);
+    core_.distribute_weights(complete);
   }
 
   struct Cursor {
@@ -105,15 +103,7 @@ class EngineState final : public StepState<B, Holder, T, P> {
     return place;
   }
 
-  EngineCore<B, T, P>& core_;
+  Core& core_;
 };
-
-template <Backend B, Element T, PolicySet P>
-std::unique_ptr<RunState> engine_state(EngineCore<B, T, P>& core) {
-  return core.parts().updater.with_step(
-      [&]<Backend Holder>(Step<Holder, T, P>& step) -> std::unique_ptr<RunState> {
-        return std::make_unique<EngineState<B, Holder, T, P>>(core, step);
-      });
-}
 
 }  // namespace keel::detail

@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include <keel/core/parameters.hpp>
 #include <keel/policy/detail/counters.hpp>
 #include <keel/train/detail/state/slice_values.hpp>
+#include <keel/train/detail/step/groups.hpp>
 
 namespace keel::detail {
 
@@ -23,30 +23,32 @@ class RunState {
   RunState& operator=(RunState const&) = delete;
   virtual ~RunState() = default;
 
-  // Ranks.
+  // Ranks. Unless these are overridden there is one.
 
-  [[nodiscard]] virtual int rank() const = 0;
-  [[nodiscard]] virtual int world() const = 0;
+  [[nodiscard]] virtual int rank() const { return 0; }
+  [[nodiscard]] virtual int world() const { return 1; }
 
   /// True for an `Optimizer` with a communicator, whose ranks each have a model of their own, even
   /// where names agree. `tensors`, `steps` and `slices` are then this rank's alone.
-  [[nodiscard]] virtual bool ranks_differ() const = 0;
+  [[nodiscard]] virtual bool ranks_differ() const { return world() > 1; }
 
   /// Collective. Every rank's text.
-  [[nodiscard]] virtual std::vector<std::string> all_gather(std::string const& mine) = 0;
+  [[nodiscard]] virtual std::vector<std::string> all_gather(std::string const& mine) { return {mine}; }
 
   /// Collective. The length must be the same on all ranks.
-  virtual void broadcast(std::span<std::byte> bytes, int root) = 0;
+  virtual void broadcast(std::span<std::byte> /*bytes*/, int /*root*/) {}
 
   /// Collective. Gives an array of a slice that is `everywhere` the values that `root` has.
-  virtual void replicate(TensorSlice const& slice, TypedArray array, int root) = 0;
+  virtual void replicate(TensorSlice const& /*slice*/, TypedArray /*array*/, int /*root*/) {}
 
   // What to save.
 
   [[nodiscard]] virtual TensorList const& tensors() const = 0;
+  [[nodiscard]] virtual GroupTable const& groups() const = 0;
 
   /// How many slots a tensor has; 0 if it is frozen.
-  [[nodiscard]] virtual int slots_of(std::size_t tensor) const = 0;
+  [[nodiscard]] int slots_of(std::size_t tensor) const {
+ return tensors().all()[tensor].options.frozen ? 0 : groups().of(tensor).slots; }
 
   /// All that this rank holds, frozen tensors included, with no empty slice. See `owned_slices`.
   [[nodiscard]] virtual std::vector<TensorSlice> slices() const = 0;
@@ -55,11 +57,12 @@ class RunState {
   [[nodiscard]] virtual std::vector<std::int64_t> steps() = 0;
 
   /// The same on every rank. "run.attempts" is the step, "run.diverged_at" the step at which the
-  /// last flagged divergence began or 0, and "rule.kind" says what the slots mean.
+  /// last flagged divergence began or 0, and "rule.kind" is `rule_kind()`.
   [[nodiscard]] virtual Counters counters() = 0;
 
-  /// What the slots mean. Unlike the counters, it is there before the tensors have values.
-  [[nodiscard]] virtual std::string rule_kind() const = 0;
+  /// What the slots of tensors in no group mean, and what a given tensor's do.
+  [[nodiscard]] std::string const& rule_kind() const { return groups().all()[0].kind; }
+  [[nodiscard]] std::string const& rule_kind(std::size_t tensor) const { return groups().of(tensor).kind; }
 
   /// Refuses `call` while declared tensors have no values.
   virtual void require_values(char const* /*call*/) const {}

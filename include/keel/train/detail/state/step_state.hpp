@@ -5,64 +5,36 @@
 #include <cstring>
 #include <span>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include <keel/comm/detail/agreement.hpp>
+#include <keel/policy/detail/saved_progress.hpp>
 #include <keel/train/detail/state/run_state.hpp>
-#include <keel/train/step.hpp>
+#include <keel/train/detail/step/step.hpp>
 
 namespace keel::detail {
 
-/// The `RunState` of a `Step` on `Holder`, whose model and ranks are on `B`: all of an optimizer's,
-/// and most of an engine's.
-template <Backend B, Backend Holder, Element T, PolicySet P>
+/// The `RunState` of a step with no other rank, whose model is on `B`.
+template <Backend B>
 class StepState : public RunState {
  public:
-  /// `comm` is null for a run with no communicator.
-  StepState(Device<B> const& device, ProcessGroup<B>* comm, Step<Holder, T, P>& step)
-      : device_(device), comm_(comm), step_(step) {
+  StepState(Device<B> const& device, Step& step, ProgressCodec codec)
+      : device_(device), step_(step), codec_(codec) {
     device_.synchronize();  // Host arrays may still be the source of a copy.
   }
 
-  [[nodiscard]] int rank() const override { return comm_ != nullptr ? comm_->rank() : 0; }
-  [[nodiscard]] int world() const override { return comm_ != nullptr ? comm_->world() : 1; }
-  [[nodiscard]] bool ranks_differ() const override { return world() > 1; }
-
-  [[nodiscard]] std::vector<std::string> all_gather(std::string const& mine) override {
-    return world() > 1 ? all_texts(*comm_, mine) : std::vector{mine};
-  }
-
-  void broadcast(std::span<std::byte> bytes, int root) override {
-    if (world() > 1) comm_->host_broadcast(bytes, root);
-  }
-
-  void replicate(TensorSlice const& slice, TypedArray array, int root) override {
-    std::int64_t const bytes = slice.count * size_of(array.type);
-    if (slice.on_host)
-      return broadcast({static_cast<std::byte*>(array.data), static_cast<std::size_t>(bytes)},
-                       root);
-    if (world() == 1) return;
-    comm_->follow();
-    comm_->broadcast(array.data, bytes, root);
-    comm_->join();
-  }
-
   [[nodiscard]] TensorList const& tensors() const override { return step_.tensors(); }
-
-  [[nodiscard]] int slots_of(std::size_t tensor) const override {
-    return tensors().all()[tensor].options.frozen ? 0 : step_.groups().slots_of(tensor);
-  }
+  [[nodiscard]] GroupTable const& groups() const override { return step_.groups(); }
 
   [[nodiscard]] std::vector<TensorSlice> slices() const override {
     std::vector<TensorSlice> list;
     for (Segment const& segment : step_.segments())
-      if (segment.count > 0) list.push_back(slice_of<P>(segment, tensors()));
+      if (segment.count > 0) list.push_back(step_.slice(segment));
     for (std::size_t i = 0; i < tensors().all().size(); ++i) {
       Tensor const& tensor = tensors().all()[i];
       if (!tensor.options.frozen || tensor.declared || tensor.count == 0) continue;
       device_.check(tensor.weight_region());
-      list.push_back(slice_of<P>(segment_of(tensor, i, 0, tensor.count), tensors()));
+      list.push_back(step_.slice(segment_of(tensor, i, 0, tensor.count)));
     }
     return list;
   }
@@ -70,16 +42,14 @@ class StepState : public RunState {
   [[nodiscard]] std::vector<std::int64_t> steps() override { return step_.steps(); }
 
   [[nodiscard]] Counters counters() override {
-    Counters all = step_.progress().save(step_.judges());
+    Counters all = codec_.save(step_.policy_progress());
     all["rule.kind"] = rule_kind();
     return all;
   }
 
-  [[nodiscard]] std::string rule_kind() const override {
-    return kind_name(step_.groups().rules()[0]);
+  [[nodiscard]] std::string settings() const override {
+    return step_.describe_policies() + groups().describe();
   }
-
-  [[nodiscard]] std::string settings() const override { return step_.settings(); }
 
   void download(TensorSlice const& slice, void* to, void const* from, std::size_t bytes) override {
     slice.on_host ? static_cast<void>(std::memcpy(to, from, bytes))
@@ -88,13 +58,13 @@ class StepState : public RunState {
 
   [[nodiscard]] std::vector<std::string> check(Counters const& saved) const override {
     std::vector<std::string> notes;
-    static_cast<void>(Progress<P>::load(step_.judges(), saved, notes));
+    codec_.load(saved, notes);
     return notes;
   }
 
   void set_counters(Counters const& saved) override {
     std::vector<std::string> notes;
-    step_.set_progress(Progress<P>::load(step_.judges(), saved, notes));
+    step_.set_policy_progress(codec_.load(saved, notes));
   }
 
   void set_steps(std::span<std::int64_t const> steps) override { step_.set_steps(steps); }
@@ -109,8 +79,39 @@ class StepState : public RunState {
 
  private:
   Device<B> device_;
-  ProcessGroup<B>* comm_;
-  Step<Holder, T, P>& step_;
+  Step& step_;
+  ProgressCodec codec_;
+};
+
+/// The same for one of several ranks.
+template <Backend B>
+class RankState : public StepState<B> {
+ public:
+  RankState(ProcessGroup<B>& comm, Step& step, ProgressCodec codec)
+      : StepState<B>(comm.main(), step, codec), comm_(comm) {}
+
+  [[nodiscard]] int rank() const override { return comm_.rank(); }
+  [[nodiscard]] int world() const override { return comm_.world(); }
+
+  [[nodiscard]] std::vector<std::string> all_gather(std::string const& mine) override {
+    return all_texts(comm_, mine);
+  }
+
+  void broadcast(std::span<std::byte> bytes, int root) override {
+    comm_.host_broadcast(bytes, root);
+  }
+
+  void replicate(TensorSlice const& slice, TypedArray array, int root) override {
+    std::size_t const bytes = array.bytes(static_cast<std::size_t>(slice.count));
+    if (slice.on_host) return broadcast({static_cast<std::byte*>(array.data), bytes}, root);
+    if (world() == 1) return;
+    comm_.follow();
+    comm_.broadcast(array.data, static_cast<std::int64_t>(bytes), root);
+    comm_.join();
+  }
+
+ private:
+  ProcessGroup<B>& comm_;
 };
 
 }  // namespace keel::detail

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include <keel/core/parameters.hpp>
-#include <keel/policy/detail/resolve.hpp>
+#include <keel/math/detail/step/state_format.hpp>
 
 namespace keel::detail {
 
@@ -16,6 +16,10 @@ namespace keel::detail {
 struct TypedArray {
   void* data = nullptr;
   DType type = DType::f32;
+
+  [[nodiscard]] std::size_t bytes(std::size_t count) const {
+    return count * static_cast<std::size_t>(size_of(type));
+  }
 };
 
 /// A run of one tensor's elements that this rank holds, with all the state that goes with them.
@@ -26,8 +30,9 @@ struct TensorSlice {
   bool everywhere = false;  ///< Every rank holds the same, and lists it in the same order.
   bool on_host = false;     ///< In host memory, whatever the back end.
   TypedArray weights;
-  TypedArray master;  ///< fp32 for a full copy, and bf16 for remainders.
+  TypedArray master;
   std::array<TypedArray, max_slots> slots;
+  MasterCodec codec;  ///< Set if a weight and its master make up the value together.
 
   /// Its elements [first, first + length).
   [[nodiscard]] TensorSlice part(std::int64_t first, std::int64_t length) const {
@@ -85,20 +90,19 @@ inline std::vector<TensorSlice> owned_slices(std::span<TensorSlice const> held, 
   return owned;
 }
 
-/// The slice of a segment whose arrays are those of a step on `P`.
-template <PolicySet P>
-TensorSlice slice_of(Segment const& segment, TensorList const& tensors) {
-  using State = typename P::State;
-  bool const remainders = std::same_as<typename State::template Master<bfloat16>, Remainder> &&
-                          !tensors.all()[static_cast<std::size_t>(segment.tensor)].options.frozen;
+inline TensorSlice slice_of(Segment const& segment, TensorList const& tensors,
+                            StateFormat const& format) {
   TensorSlice slice;
   slice.tensor = static_cast<std::size_t>(segment.tensor);
-  slice.offset = segment.origin - tensors.all()[slice.tensor].origin;
+  Tensor const& tensor = tensors.all()[slice.tensor];
+  slice.offset = segment.origin - tensor.origin;
   slice.count = segment.count;
   slice.weights = {segment.weights, segment.weight_type};
-  slice.master = {segment.master, remainders ? dtype_of<Remainder> : DType::f32};
-  for (std::size_t i = 0; i < max_slots; ++i)
-    slice.slots[i] = {segment.slots[i], dtype_of<typename State::Slot>};
+  if (!tensor.options.frozen && segment.weight_type != DType::f32) {
+    slice.master = {segment.master, format.master};
+    slice.codec = format.codec;
+  }
+  for (std::size_t i = 0; i < max_slots; ++i) slice.slots[i] = {segment.slots[i], format.slot};
   return slice;
 }
 

@@ -1,116 +1,102 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
-#include <cstdint>
-#include <stdexcept>
+#include <map>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include <keel/core/parameters.hpp>
-#include <keel/policy/detail/decide.hpp>
+#include <keel/policy/detail/step_settings.hpp>
 
 namespace keel::detail {
 
-/// The rule's settings for each group, and each tensor's group. Group 0 has the empty name.
-template <UpdateRule Rule>
+/// Each group's rule, and each tensor's group. Group 0 has the empty name.
 class GroupTable {
  public:
-  GroupTable(TensorList const& tensors, Rule const& base, std::vector<Group<Rule>> const& groups)
-      : names_{""}, rules_{base} {
-    for (Group<Rule> const& group : groups) {
-      if (group.name.empty()) refuse("a Group has an empty name");
-      if (find(group.name) != names_.size()) refuse("the group '", group.name, "' is given twice");
-      check(group.name, group.rule);
-      names_.push_back(group.name);
-      rules_.push_back(group.rule);
+  [[gnu::cold]] GroupTable(TensorList const& tensors, std::vector<GroupSettings> groups)
+      : groups_(std::move(groups)), by_tensor_(tensors.all().size()) {
+    for (GroupSettings const& group : groups_) {
+      if (!numbers_.emplace(group.name, numbers_.size()).second)
+        refuse("the group '", group.name, "' is given twice");
     }
-    std::vector<bool> used(names_.size());
-    for (Tensor const& tensor : tensors.all()) {
-      std::size_t const group = find(tensor.options.group);
-      if (group == names_.size()) {
+    std::vector<std::size_t> members(groups_.size());
+    for (std::size_t i = 0; Tensor const& tensor : tensors.all()) {
+      auto const found = numbers_.find(tensor.options.group);
+      if (found == numbers_.end()) {
         refuse("'", tensor.name, "' is in the group '", tensor.options.group,
                "', but no keel::Group has that name");
       }
-      used[group] = true;
-      tensors_.push_back({static_cast<std::int32_t>(group), tensor.options.decay, false});
+      ++members[by_tensor_[i++] = found->second];
     }
-    for (std::size_t group = 1; group < names_.size(); ++group) {
-      if (!used[group]) refuse("no tensor is in the group '", names_[group], "'");
+    for (std::size_t group = 1; group < groups_.size(); ++group) {
+      if (members[group] == 0) refuse("no tensor is in the group '", groups_[group].name, "'");
     }
-    for (Rule const& rule : rules_) slots_.push_back(slots_used(rule));
   }
 
-  [[nodiscard]] std::vector<Rule> const& rules() const { return rules_; }
-
-  [[nodiscard]] std::vector<Group<Rule>> named() const {
-    std::vector<Group<Rule>> groups;
-    for (std::size_t i = 1; i < names_.size(); ++i) groups.push_back({names_[i], rules_[i]});
-    return groups;
+  [[nodiscard]] std::vector<GroupSettings> const& all() const { return groups_; }
+  [[nodiscard]] std::size_t number_of(std::size_t tensor) const { return by_tensor_[tensor]; }
+  [[nodiscard]] GroupSettings const& of(std::size_t tensor) const {
+    return groups_[by_tensor_[tensor]];
   }
-
-  /// By tensor, with none active.
-  [[nodiscard]] std::vector<TensorSettings> const& tensors() const { return tensors_; }
-
-  [[nodiscard]] int slots_of(std::size_t tensor) const {
-    return slots_[static_cast<std::size_t>(tensors_[tensor].group)];
+  [[nodiscard]] GroupSettings const& of(Segment const& segment) const {
+    return of(static_cast<std::size_t>(segment.tensor));
   }
 
   void check_slot(std::string_view name, std::size_t tensor, int slot) const {
-    if (slot >= 0 && slot < slots_of(tensor)) return;
-    refuse("'", name, "' has ", slots_of(tensor), " slot(s), so there is no slot ", slot);
+    if (slot >= 0 && slot < of(tensor).slots) return;
+    refuse("'", name, "' has ", of(tensor).slots, " slot(s), so there is no slot ", slot);
   }
 
   /// Changes a group's settings, and returns its number.
-  std::size_t replace(std::string_view name, Rule const& rule, bool has_user_rate) {
-    std::size_t const group = find(name);
-    if (group == names_.size()) refuse("there is no group named '", name, "'");
-    check(name, rule);
-    if (slots_used(rule) != slots_[group]) {
-      refuse("the new settings of group '", name, "' use ", slots_used(rule), " slot(s), but ",
-             slots_[group], " were allocated");
+  std::size_t replace(GroupSettings const& group, bool has_user_rate) {
+    auto const found = numbers_.find(group.name);
+    if (found == numbers_.end()) refuse("there is no group named '", group.name, "'");
+    GroupSettings& was = groups_[found->second];
+    if (group.rule != was.rule) {
+      refuse("the group '", group.name, "' has the rule ", was.kind,
+             ", which set_group cannot change to ", group.kind);
     }
-    if (has_user_rate && group == 0 && rule.lr != rules_[0].lr) {
-      refuse("set_lr governs the optimizer's rate now, so set_group must leave its lr at ",
-             rules_[0].lr, ", not ", rule.lr);
+    if (group.slots != was.slots) {
+      refuse("the new settings of group '", group.name, "' use ", group.slots, " slot(s), but ",
+             was.slots, " were allocated");
     }
-    std::vector<Rule> changed = rules_;
-    changed[group] = rule;
-    if (has_user_rate) check_proportions(changed);
-    rules_ = std::move(changed);
-    return group;
+    if (has_user_rate && found->second == 0 && group.lr != was.lr) {
+      refuse("set_lr governs the optimizer's rate now, so set_group must leave its lr at ", was.lr,
+             ", not ", group.lr);
+    }
+    if (has_user_rate) check_proportion(group);
+    was = group;
+    return found->second;
   }
 
-  /// Refuses rates that cannot all follow one which the user sets.
-  void check_proportions(std::vector<Rule> const& rules) const {
-    for (std::size_t group = 1; group < rules.size(); ++group) {
-      if (rules[0].lr != 0 || rules[group].lr == 0) continue;
-      refuse(
-          "set_lr keeps each group's rate in proportion to the optimizer's, but that is 0 and "
-          "group '",
-          names_[group], "' has ", rules[group].lr);
+  /// Refuses a rate that cannot follow one which the user sets.
+  void check_proportion(GroupSettings const& group) const {
+    if (groups_[0].lr != 0 || group.lr == 0) return;
+    refuse(
+        "set_lr keeps each group's rate in proportion to the optimizer's, but that is 0 and "
+        "group '",
+        group.name, "' has ", group.lr);
+  }
+
+  /// The named groups' settings, a line for each.
+  [[nodiscard]] std::string describe() const {
+    std::string text;
+    for (std::size_t group = 1; group < groups_.size(); ++group) {
+      std::string_view const lines = groups_[group].description;
+      for (std::size_t at = 0, end = 0; at < lines.size(); at = end) {
+        end = lines.find('\n', at) + 1;
+        text += concat("group '", groups_[group].name, "': ", lines.substr(at, end - at));
+      }
     }
+    return text;
   }
 
  private:
-  [[nodiscard]] std::size_t find(std::string_view name) const {
-    return static_cast<std::size_t>(std::ranges::find(names_, name) - names_.begin());
-  }
-
-  static void check(std::string_view name, Rule const& rule) {
-    try {
-      validate(rule);
-    } catch (std::invalid_argument const& error) {
-      if (name.empty()) throw;
-      throw std::invalid_argument(concat(error.what(), " (in group '", name, "')"));
-    }
-  }
-
-  std::vector<std::string> names_;
-  std::vector<Rule> rules_;
-  std::vector<int> slots_;
-  std::vector<TensorSettings> tensors_;
+  std::vector<GroupSettings> groups_;
+  std::vector<std::size_t> by_tensor_;
+  std::map<std::string, std::size_t, std::less<>> numbers_;
 };
 
 }  // namespace keel::detail

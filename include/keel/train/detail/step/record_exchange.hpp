@@ -5,7 +5,7 @@
 
 #include <keel/comm/detail/process_group.hpp>
 #include <keel/core/detail/step_record.hpp>
-#include <keel/policy/detail/decide.hpp>
+#include <keel/core/number.hpp>
 
 namespace keel::detail {
 
@@ -26,7 +26,7 @@ template <Backend B>
 class RecordExchange {
  public:
   static std::size_t bytes(int world) {
-    return sizeof(Book) + static_cast<std::size_t>(world) * sizeof(StepRecord);
+    return sizeof(Records) + static_cast<std::size_t>(world) * sizeof(StepRecord);
   }
 
   explicit RecordExchange(ProcessGroup<B>& comm)
@@ -34,8 +34,8 @@ class RecordExchange {
     comm.main().zero(memory_.data(), memory_.bytes());
   }
 
-  [[nodiscard]] StepRecord* own() const { return &book()->own; }
-  [[nodiscard]] LossRecord* evaluation() const { return &book()->evaluation; }
+  [[nodiscard]] StepRecord* own() const { return &records()->own; }
+  [[nodiscard]] LossRecord* evaluation() const { return &records()->evaluation; }
 
   void add_loss(LossRecord* record, Number loss, std::int64_t tokens, std::int64_t samples,
                 std::int64_t batch) const {
@@ -45,23 +45,23 @@ class RecordExchange {
   /// Queues the exchange after all work on both queues, and starts an empty record.
   [[nodiscard]] MergedRecord const* exchange() const {
     auto const phase = comm_.main().phase("keel exchange");
-    auto* const all = reinterpret_cast<StepRecord*>(book() + 1);
+    auto* const all = reinterpret_cast<StepRecord*>(records() + 1);
     comm_.follow();
     comm_.all_gather(own(), all, sizeof(StepRecord));
     comm_.join();
     comm_.main().zero(own(), sizeof(StepRecord));
-    comm_.main().decide(MergeTask{all, comm_.world(), &book()->merged}, MergeTask::parts);
-    return &book()->merged;
+    comm_.main().decide(MergeTask{all, comm_.world(), &records()->merged}, MergeTask::parts);
+    return &records()->merged;
   }
 
  private:
-  struct Book {
+  struct Records {
     StepRecord own;
     MergedRecord merged;
     LossRecord evaluation;
   };
 
-  [[nodiscard]] Book* book() const { return static_cast<Book*>(memory_.data()); }
+  [[nodiscard]] Records* records() const { return static_cast<Records*>(memory_.data()); }
 
   ProcessGroup<B>& comm_;
   Buffer<B> memory_;

@@ -3,72 +3,76 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <type_traits>
+#include <utility>
 #include <vector>
 
 #include <keel/core/detail/memory.hpp>
+#include <keel/policy/detail/decide.hpp>
 #include <keel/train/detail/step/groups.hpp>
 
 namespace keel::detail {
 
 /// Where everything that a step owns lies in its one allocation.
-template <Element T, PolicySet P>
-struct StepLayout {
-  using Rule = typename P::Rule;
-  using Slot = typename P::State::Slot;
-  static_assert(CheckWeights<typename P::State, T>::value);
+struct StepLayout : DecideArrays {
+  /// What one type of rule has to itself.
+  struct ByRule {
+    RuleArrays arrays{};
+    PlannedTable<Segment> segments;  ///< Empty if there is only one type.
+    bool placed = false;
+  };
 
-  Table<Segment> table;
-  TableStorage<Segment> storage;
-  Control<P>* control;
-  Rule* rules;
-  TensorSettings* settings;
-  std::int64_t* steps;
-  typename Rule::Coefficients* coefficients;
+  PlannedTable<Segment> segments;
   ChunkStats* chunks;
+  std::vector<ByRule> rules;
 
   /// Also numbers the segments and points them at their masters and slots.
-  StepLayout(Arena& arena, GroupTable<Rule> const& groups, std::span<Segment> segments)
-      : table(number_rows(segments)),
-        storage(arena, table),
-        control(arena.take<Control<P>>()),
-        rules(arena.take<Rule>(std::ssize(groups.rules()))),
-        settings(arena.take<TensorSettings>(std::ssize(groups.tensors()))),
-        steps(arena.take<std::int64_t>(std::ssize(groups.tensors()))),
-        coefficients(arena.take<typename Rule::Coefficients>(std::ssize(groups.tensors()))),
-        chunks(arena.take<ChunkStats>(table.chunks)) {
+  [[gnu::cold]] StepLayout(Arena& arena, StepSettings const& settings, GroupTable const& groups,
+                           TensorList const& list, std::vector<Segment> rows)
+      : DecideArrays{arena.take<Control>(),
+                     static_cast<Progress*>(arena.take_bytes(std::ssize(settings.first_progress))),
+                     arena.take<TensorSettings>(std::ssize(list.all())),
+                     arena.take<std::int64_t>(std::ssize(list.all()))},
+        segments(arena, std::move(rows)),
+        chunks(arena.take<ChunkStats>(segments.table.chunks)),
+        rules(static_cast<std::size_t>(settings.rule_types)) {
     // Field by field, so that a prefetch past the end of a small tensor serves the next.
-    for (Segment& segment : segments)
-      segment.master = arena.take_bytes(segment.count * master_bytes(segment.weight_type));
-    for (int i = 0; i < Rule::slots; ++i) {
-      arena.stagger();
-      for (Segment& segment : segments) {
-        if (i < groups.slots_of(static_cast<std::size_t>(segment.tensor)))
-          segment.slots[i] = arena.take<Slot>(segment.count);
+    for (int slot = StateField::master; slot < max_slots; ++slot) {
+      std::size_t const start = arena.used();
+      for (Segment& row : segments.rows) {
+        settings.format.for_each_field(row.weight_type, groups.of(row).slots, [&](StateField field) {
+          if (field.slot == slot)
+            field.array_of(row) = arena.take_bytes(row.count * size_of(field.type));
+        });
       }
+      if (arena.used() > start) arena.stagger();
+    }
+    for (GroupSettings const& group : groups.all()) {
+      ByRule& own = rules[static_cast<std::size_t>(group.rule)];
+      if (std::exchange(own.placed, true)) continue;
+      own.arrays.settings = arena.take_bytes(std::ssize(groups.all()) * std::ssize(group.bytes));
+      own.arrays.coefficients = arena.take_bytes(
+          static_cast<std::int64_t>(list.all().size() * group.coefficient_bytes));
+      if (rules.size() > 1) own.segments = {arena, with_rule(segments.rows, groups, group.rule)};
     }
   }
 
-  static std::size_t bytes(GroupTable<Rule> const& groups, std::vector<Segment> segments) {
+  [[nodiscard]] Table<Segment> const& table_of_rule(std::size_t rule) const {
+    return (rules.size() > 1 ? rules[rule].segments : segments).table;
+  }
+
+  static std::vector<Segment> with_rule(std::span<Segment const> rows, GroupTable const& groups,
+                                        int rule) {
+    std::vector<Segment> some;
+    for (Segment const& row : rows)
+      if (groups.of(row).rule == rule) some.push_back(row);
+    return some;
+  }
+
+  static std::size_t bytes(StepSettings const& settings, GroupTable const& groups,
+                           TensorList const& list, std::vector<Segment> rows) {
     Arena arena;
-    static_cast<void>(StepLayout(arena, groups, segments));
+    static_cast<void>(StepLayout(arena, settings, groups, list, std::move(rows)));
     return arena.used();
-  }
-
-  /// The size of a master element, or 0 where there is none.
-  static constexpr std::int64_t master_bytes(DType weights) {
-    return weights == DType::f32 ? master_size<float>() : master_size<T>();
-  }
-
- private:
-  template <Element W>
-  static constexpr std::int64_t master_size() {
-    using Master = typename P::State::template Master<W>;
-    if constexpr (std::is_void_v<Master>) {
-      return 0;
-    } else {
-      return sizeof(Master);
-    }
   }
 };
 
@@ -87,6 +91,13 @@ inline Segment segment_of(Tensor const& tensor, std::size_t index, std::int64_t 
   segment.grad_type = segment.source_type = tensor.grad_type;
   segment.weight_type = tensor.weight_type;
   return segment;
+}
+
+/// Refuses a tensor for which `set_has_gradient` cannot be honoured.
+inline void check_can_take_part(Tensor const& tensor, bool present) {
+  if (present && !tensor.declared && tensor.grads == nullptr && tensor.count > 0)
+    refuse("'", tensor.name, "' has no gradient buffer; give it one with rebind");
+  if (tensor.options.frozen) refuse("'", tensor.name, "' is frozen, so it has no state");
 }
 
 /// One segment for the whole of each tensor that is not frozen.

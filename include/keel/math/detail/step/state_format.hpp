@@ -1,0 +1,110 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <type_traits>
+
+#include <keel/math/update.hpp>
+
+// A `StatePolicy` as data, for the code that sizes, saves and restores state.
+namespace keel::detail {
+
+/// Whether a value is finite, but too large for `dtype`.
+inline bool saturates(float value, DType dtype) {
+  std::uint32_t const magnitude = magnitude_bits(value);
+  return magnitude > largest_bits(dtype) && magnitude < infinity_bits;
+}
+
+/// Such a value becomes the largest that `dtype` can hold.
+inline float saturated(float value, DType dtype) {
+  if (!saturates(value, dtype)) return value;
+  return bit_cast<float>((bit_cast<std::uint32_t>(value) & ~magnitude_mask) | largest_bits(dtype));
+}
+
+/// Converts between full-precision values and host copies of a policy's weights and master.
+struct MasterCodec {
+  void (*decode)(void const* weights, void const* master, std::span<float> values) = nullptr;
+  void (*encode)(std::span<float const> values, void* weights, void* master) = nullptr;
+
+  /// False where there is no master, or it is a plain fp32 copy.
+  explicit operator bool() const { return decode != nullptr; }
+};
+
+template <StatePolicy State, Element W>
+struct CodecOf {
+  using Master = typename State::template Master<W>;
+
+  static void decode(void const* weights, void const* master, std::span<float> values) {
+    auto const* const stored = static_cast<W const*>(weights);
+    for (Access<Scalar> io{0}; io.index != std::ssize(values); ++io.index) {
+      bool const finite = math::is_finite(io.load(stored).floats.lane[0]);
+      io.store(values.data(),
+               finite ? State::load_weight(io, stored, static_cast<Master const*>(master))()
+                      : io.load(stored));
+    }
+  }
+
+  /// No update gives a policy a value that is not finite, so such a one is stored plainly.
+  static void encode(std::span<float const> values, void* weights, void* master) {
+    for (Access<Scalar> io{0}; float const value : values) {
+      if (math::is_finite(value)) {
+        State::store_weight(io, static_cast<W*>(weights), static_cast<Master*>(master), value,
+                            saturated(value, dtype_of<W>), RoundingRng{});
+      } else {
+        io.store(static_cast<W*>(weights), value);
+        io.store(static_cast<Master*>(master), 0.0F);
+      }
+      ++io.index;
+    }
+  }
+};
+
+/// One array that is kept for each element of a tensor.
+struct StateField {
+  static constexpr int master = -1;
+
+  int slot;  ///< Or `master`.
+  DType type;
+
+  [[nodiscard]] char const* name() const {
+    constexpr char const* slots[max_slots] = {"slot0", "slot1", "slot2", "slot3"};
+    return slot == master ? "master" : slots[slot];
+  }
+
+  [[nodiscard]] void*& array_of(Segment& segment) const {
+    return slot == master ? segment.master : segment.slots[slot];
+  }
+};
+
+struct StateFormat {
+  bool has_master = false;  ///< For 16-bit weights. An fp32 weight is its own master.
+  DType master = DType::f32;
+  DType slot = DType::f32;
+  MasterCodec codec;
+
+  /// With `Copies`, the master is known to be a plain copy, which moves faster without a codec.
+  template <StatePolicy State, Element W, bool Copies>
+  static StateFormat of() {
+    static_assert(CheckWeights<State, W>::value);
+    using Master = typename State::template Master<W>;
+    StateFormat format;
+    format.slot = dtype_of<typename State::Slot>;
+    if constexpr (!std::is_void_v<Master>) {
+      format.has_master = true;
+      format.master = dtype_of<Master>;
+      if constexpr (!Copies) format.codec = {CodecOf<State, W>::decode, CodecOf<State, W>::encode};
+    }
+    return format;
+  }
+
+  /// Visits the fields of a tensor with such weights, whose rule uses `slots` slots.
+  template <std::invocable<StateField> Visit>
+  void for_each_field(DType weights, int slots, Visit visit) const {
+    if (has_master && weights != DType::f32) visit(StateField{StateField::master, master});
+    for (int i = 0; i < slots; ++i) visit(StateField{i, slot});
+  }
+};
+
+}  // namespace keel::detail

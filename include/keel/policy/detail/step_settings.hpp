@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+#include <keel/math/detail/step/state_format.hpp>
+#include <keel/policy/options.hpp>
+#include <keel/policy/rules.hpp>
+
+// The policies as data: all that code outside the kernels knows of them.
+namespace keel::detail {
+
+template <class T>
+  requires std::is_trivially_copyable_v<T>
+std::string object_bytes(T const& value) {
+  return {reinterpret_cast<char const*>(&value), sizeof value};
+}
+
+/// A group's rule. The group of tensors that name none has the empty name.
+struct GroupSettings {
+  std::string name;
+  int rule = 0;  ///< Its type's place in the `RuleList`.
+  int slots = 0;
+  double lr = 0;
+  std::size_t coefficient_bytes = 0;
+  std::string bytes;        ///< The rule itself.
+  std::string kind;         ///< What its slots mean.
+  std::string description;  ///< A line for each setting.
+
+  /// Refuses a rule that its own `validate()` refuses.
+  template <UpdateRule Rule>
+  [[gnu::cold]] static GroupSettings of(std::string_view name, int index, Rule const& rule) {
+    try {
+      validate(rule);
+    } catch (std::invalid_argument const& error) {
+      if (name.empty()) throw;
+      throw std::invalid_argument(concat(error.what(), " (in group '", name, "')"));
+    }
+    return {std::string(name),
+            index,
+            slots_used(rule),
+            static_cast<double>(rule.lr),
+            sizeof(typename Rule::Coefficients),
+            object_bytes(rule),
+            kind_name(rule),
+            describe(rule)};
+  }
+};
+
+struct StepSettings {
+  std::vector<GroupSettings> groups;  ///< The one with the empty name is first.
+  int rule_types = 1;
+  StateFormat format;
+  Options options;
+  std::string first_progress;  ///< The bytes of the `PolicyProgress` with which a run starts.
+  std::string description;     ///< Of all but the rules, a line for each setting.
+};
+
+}  // namespace keel::detail

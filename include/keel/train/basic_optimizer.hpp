@@ -1,0 +1,233 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include <keel/train/detail/front_end.hpp>
+#include <keel/train/detail/optimizer/optimizer_core.hpp>
+
+// `Optimizer` with no back end. train/optimizer.hpp adds the CPU's.
+namespace keel {
+
+/// One safe step over borrowed tensors: unscale, check, clip, update, narrow, adjust the scale.
+///
+/// `Policies` are in any order, at most one of each kind. The defaults are `AdamW`, `NoScale`,
+/// `NonFinite`, `NoClip`, `ConstantRate` and `Fp32State`. Members that return a result wait for the
+/// back end; the others only enqueue, unless they say otherwise. Use it from one thread at a time.
+///
+/// With a communicator among the policies, ranks that hold different tensors share one norm and one
+/// verdict. Gradients are not exchanged. Construction and steps are then collective.
+template <Backend B, Element T, class... Policies>
+class Optimizer {
+  static constexpr bool shared = detail::count_kind<detail::Kind::communicator, Policies...> > 0;
+  using Core = std::conditional_t<shared, detail::SharedOptimizerCore<B>, detail::OptimizerCore<B>>;
+  using FrontEnd = detail::FrontEnd<Core, T, Policies...>;
+  using Resolved = typename FrontEnd::Resolved;
+
+ public:
+  /// The update rule among the policies.
+  using rule_type = typename Resolved::Rule;
+
+  /// Allocates all state and copies the weights into their masters, so load the weights first.
+  ///
+  /// `settings` are any of the policies, an `Options`, and `Group`s or a vector of them.
+  ///
+  /// @throws std::invalid_argument for a bad setting, or memory that the back end cannot use.
+  template <class... Settings>
+  Optimizer(B backend, Parameters<T> const& params, Settings const&... settings)
+      : front_(std::make_unique<FrontEnd>(backend, tensors_of(params), settings...)) {
+    using detail::count_kind, detail::Kind;
+    static_assert(count_kind<Kind::sharding, Policies..., Settings...> +
+                          count_kind<Kind::batch_size, Policies..., Settings...> ==
+                      0,
+                  "keel: an Optimizer has no sharding or batch plan. Use keel::Engine.");
+    static_assert(
+        shared == (count_kind<Kind::communicator, Settings...> > 0),
+        "keel: a communicator must be both in the optimizer's type and among its arguments.");
+  }
+
+  /// Takes a step and returns its report. `loss` is the unscaled loss, and may be left out.
+  ///
+  /// @throws TrainingError as `report` does.
+  StepReport step(Number loss = {}) {
+    step_async(loss);
+    return report();
+  }
+
+  /// Enqueues a step. It neither blocks nor allocates, so a CUDA graph can capture it; a loss given
+  /// by value is then the same in every replay, so give it by pointer. With a recovery policy
+  /// it waits, and cannot be captured.
+  void step_async(Number loss = {}) {
+    loss.check(core().device(), "the loss");
+    front_->step([&](bool wait) {
+      core().enqueue(loss);
+      return wait ? std::optional(core().progress()) : std::nullopt;
+    });
+  }
+
+  /// Takes a step, and takes it also on a host copy with one thread and no SIMD. Lists what differs
+  /// by as much as a bit, which should be nothing. Slow, and needs the memory for that copy.
+  [[nodiscard]] std::vector<Difference> cross_check(Number loss = {})
+    requires(!shared)
+  {
+    return front_->cross_check([&] { step_async(loss); });
+  }
+
+  /// The optimizer's `Probes`, or `NoProbes` if its policies have no `Probing`. What they record
+  /// counts towards the next step.
+  [[nodiscard]] auto& probes() { return front_->probes(); }
+
+  /// Waits for the last step and returns its report.
+  ///
+  /// @throws TrainingError if that step or an earlier one ended the run. Steps after that one
+  /// change nothing until `clear_error`.
+  [[nodiscard]] StepReport report() const {
+    StepReport report = core().report_of(core().progress());
+    if (report.fatal) throw TrainingError(report);
+    return report;
+  }
+
+  /// Lets the run go on after a `TrainingError`, with a fresh skip budget. Waits.
+  void clear_error() { core().step().clear_error(); }
+
+  /// The number by which to multiply the next loss.
+  [[nodiscard]] float loss_scale() const { return core().step().progress().outcome.next_loss_scale; }
+
+  /// The same number in the back end's memory, at an address that never changes. Does not wait.
+  [[nodiscard]] float const* loss_scale_ptr() const { return core().step().loss_scale_ptr(); }
+
+  /// Steps taken, applied or not. Throws as `report` does, so that a loop on it ends.
+  [[nodiscard]] std::int64_t attempts() const {
+    StepReport const last = report();
+    return last.attempts - (last.retry() ? 1 : 0);
+  }
+
+  /// Steps applied. Throws as `report` does.
+  [[nodiscard]] std::int64_t updates() const { return report().updates; }
+
+  /// Replaces the rule's `lr` from the next step on. Groups keep their proportion to it, and the
+  /// schedule still multiplies it. A pointer is read by every later step, and must outlive them.
+  void set_lr(Number lr) {
+    lr.check(core().device(), "set_lr's rate");
+    core().step().set_rate(lr);
+  }
+
+  /// Replaces a group's settings. The empty name stands for the tensors in no group.
+  /// @throws std::invalid_argument for an unknown name, a bad setting, or a rule whose type or
+  /// number of slots is not the group's.
+  void set_group(std::string_view name, rule_type const& rule) { set_group<rule_type>(name, rule); }
+
+  /// The same for a group whose rule is of another type.
+  template <UpdateRule Rule>
+    requires Resolved::Rules::template contains<Rule>
+  void set_group(std::string_view name, Rule const& rule) {
+    core().step().set_group(Resolved::group(name, rule));
+  }
+
+  /// Says whether a tensor takes part in the following steps. One that does not is left alone: no
+  /// decay, no change to its slots or step count, and its gradient is neither read nor cleared.
+  void set_has_gradient(std::string_view name, bool present) {
+    detail::Tensor const& tensor = tensors().all()[tensors().index_of(name)];
+    check_can_take_part(tensor, present);
+    core().step().set_gradient(segment_of(name), present ? tensor.grads : nullptr);
+  }
+
+  /// Takes the addresses of `params`, which must otherwise equal the first list, and keeps all
+  /// state. Weights with no fp32 master must have been copied there. Tensors take part if they now
+  /// have a gradient. May wait.
+  void rebind(Parameters<T> const& params) {
+    tensors().check_same_model(tensors_of(params));
+    core().rebind(tensors_of(params));
+  }
+
+  /// Copies weights into their masters. Call it after writing to 16-bit weights, or the next update
+  /// puts the old values back, or under `RemainderState` the old low bits.
+  void refresh_masters() { core().step().refresh_masters(); }
+
+  /// The same for one tensor, so that the other masters keep their low bits.
+  void refresh_master(std::string_view name) {
+    if (auto const* segment = core().step().find_segment(tensors().index_of(name))) {
+      core().step().refresh_master(*segment);
+    }
+  }
+
+  /// The last step's statistics of one tensor, as stored: they still carry the loss scale.
+  [[nodiscard]] GradStats grad_stats(std::string_view name) const {
+    detail::Segment const* const segment = core().step().find_segment(tensors().index_of(name));
+    if (segment == nullptr) return {};
+    return detail::summarise(core().step().record_of(*segment), segment->origin);
+  }
+
+  /// Turns the measuring of `norms` on or off. While it is on, an fp32 copy of the weights is held
+  /// and each step makes five more passes over them. It waits, and changes no result.
+  void track_norms(bool on = true) { front_->track_norms(on); }
+
+  /// The last step's weight and update norms, for each tensor that is not frozen.
+  /// @throws std::invalid_argument unless `track_norms` is on.
+  [[nodiscard]] std::vector<TensorNorms> norms() const { return front_->norms(); }
+
+  /// A host copy of a tensor's full-precision weights.
+  [[nodiscard]] std::vector<float> master(std::string_view name) const {
+    return copy_out(segment_of(name), detail::Field::weights());
+  }
+
+  /// A host copy of one of a tensor's slots: for Adam, 0 is the first moment and 1 the second.
+  [[nodiscard]] std::vector<float> slot(std::string_view name, int index) const {
+    detail::Segment const& segment = segment_of(name);
+    core().step().groups().check_slot(name, static_cast<std::size_t>(segment.tensor), index);
+    return copy_out(segment, {index});
+  }
+
+  /// Calls `visit` with every array that steps change, other than the user's own. Does not wait.
+  /// The bytes suit an in-memory snapshot, and but for "progress", which has padding, a digest.
+  /// They are no storage format, and hold no settings, such as the rate given to `set_lr`.
+  template <std::invocable<StateArray const&> Visitor>
+  void visit_state(Visitor visit) const {
+    core().step().visit_state(std::move(visit));
+  }
+
+  /// The bytes of the optimizer's one allocation. Probes and snapshots have their own.
+  [[nodiscard]] std::size_t state_bytes() const { return core().step().bytes(); }
+
+ private:
+  [[nodiscard]] Core& core() const { return front_->core(); }
+  [[nodiscard]] detail::TensorList const& tensors() const { return core().step().tensors(); }
+
+  friend std::unique_ptr<detail::RunState> run_state(Optimizer& opt) { return opt.front_->state(); }
+
+  [[nodiscard]] detail::Segment const& segment_of(std::string_view name) const {
+    detail::Segment const* const segment = core().step().find_segment(tensors().index_of(name));
+    if (segment == nullptr) detail::refuse("'", name, "' is frozen, so it has no state");
+    return *segment;
+  }
+
+  [[nodiscard]] std::vector<float> copy_out(detail::Segment const& segment,
+                                            detail::Field field) const {
+    std::vector<float> values(static_cast<std::size_t>(segment.count));
+    read_field(core().device(), core().step().slice(segment), field, values);
+    return values;
+  }
+
+  std::unique_ptr<FrontEnd> front_;
+};
+
+template <Backend B, Element T, class... Settings>
+Optimizer(B, Parameters<T> const&, Settings...) -> Optimizer<B, T, Settings...>;
+
+/// The bytes that an `Optimizer` with these arguments allocates on either back end. Allocates none.
+template <Element T, class... Settings>
+std::size_t state_bytes(Parameters<T> const& params, Settings const&... settings) {
+  typename detail::Resolve<T, Settings...>::type const policies(settings...);
+  detail::TensorList const& tensors = tensors_of(params);
+  return detail::StepLayout::bytes(policies.settings, {tensors, policies.settings.groups}, tensors,
+                                   detail::whole_segments(tensors));
+}
+
+}  // namespace keel

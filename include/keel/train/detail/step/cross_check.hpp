@@ -1,0 +1,116 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <keel/cpu/detail/scalar_host.hpp>
+#include <keel/train/cross_check.hpp>
+#include <keel/train/detail/state/slice_values.hpp>
+#include <keel/train/detail/step/step.hpp>
+
+namespace keel::detail {
+
+/// Repeats a step on a host copy of it, gradients included, and compares the bits.
+class CrossCheck final : public StepObserver {
+ public:
+  /// `parts` are the step's own, made on the `ScalarHost`.
+  CrossCheck(Step& live, StepParts parts) : StepObserver(live), parts_(std::move(parts)) {}
+
+  std::vector<Difference> found;
+
+  void before_verdict(Number loss, SharedFacts const* facts) override {
+    Step& plain =
+        reference_.emplace(std::move(parts_), step().settings(), step().tensors(), copy_rows(), -1);
+    plain.copy_from(step());
+    Control& control = *plain.control();
+    control.user_rate = on_host(control.user_rate);
+    if (facts == nullptr) {
+      control.record = {};
+      plain.measure(&control.record);
+      plain.decide(on_host(loss));
+    } else {  // The statistics came with the sums.
+      MergedRecord const merged = fetch(memory(), facts->merged);
+      auto const usage = fetch(memory(), facts->usage, std::ssize(step().tensors().all()));
+      SharedFacts const copied{&merged, usage.data(), facts->position};
+      plain.decide({}, &copied);
+    }
+    plain.update();
+  }
+
+  void after_update() override {
+    if (!reference_) return;
+    compare(step().progress().outcome, reference_->progress().outcome);
+    for (std::size_t i = 0; i < step().segments().size(); ++i) {
+      TensorSlice const own = step().slice(step().segments()[i]);
+      TensorSlice const plain = reference_->slice(reference_->segments()[i]);
+      compare(own, "weights", own.weights, plain.weights);
+      compare(own, "master", own.master, plain.master);
+      for (std::size_t slot = 0; slot < max_slots; ++slot)
+        compare(own, concat("slot", slot), own.slots[slot], plain.slots[slot]);
+    }
+  }
+
+ private:
+  [[nodiscard]] StateMemory const& memory() const { return step().memory(); }
+
+  [[nodiscard]] Number on_host(Number number) const {
+    return number.address != nullptr ? Number(fetch(memory(), number.address)) : number;
+  }
+
+  std::vector<Segment> copy_rows() {
+    std::vector<Segment> rows(step().segments().begin(), step().segments().end());
+    for (Segment& row : rows) {
+      auto const copy = [&](void*& data, DType type) {
+        auto const count = static_cast<std::size_t>(row.count);
+        if (data != nullptr && count > 0)
+          data = arrays_.emplace_back(host_copy(memory(), {data, type}, count)).data();
+      };
+      copy(row.weights, row.weight_type);
+      copy(row.grads, row.grad_type);
+    }
+    return rows;
+  }
+
+  void compare(Outcome const& own, Outcome const& plain) {
+    auto const figure = [&](char const* field, double value, double expected) {
+      bool const same = is_finite(value) ? value == expected : !is_finite(expected);
+      if (!same) found.push_back({{}, field, -1, 1, value, expected});
+    };
+    figure("cause", static_cast<int>(own.cause), static_cast<int>(plain.cause));
+    figure("non_finite", static_cast<double>(own.non_finite), static_cast<double>(plain.non_finite));
+    figure("grad_norm", own.grad_norm, plain.grad_norm);
+    figure("max_grad", own.max_grad, plain.max_grad);
+    figure("lr", own.lr, plain.lr);
+    figure("next_loss_scale", own.next_loss_scale, plain.next_loss_scale);
+  }
+
+  void compare(TensorSlice const& slice, std::string field, TypedArray own, TypedArray expected) {
+    if (own.data == nullptr) return;
+    std::vector<std::byte> copy = host_copy(memory(), own, static_cast<std::size_t>(slice.count));
+    own.data = copy.data();
+    Difference difference{step().tensors().all()[slice.tensor].name, std::move(field), -1, 0};
+    for (std::int64_t i = 0; i < slice.count; ++i) {
+      if (bits_at(own, i) == bits_at(expected, i) || difference.count++ > 0) continue;
+      difference.index = slice.offset + i;
+      difference.value = bit_cast<float>(bits_at(own, i));
+      difference.expected = bit_cast<float>(bits_at(expected, i));
+    }
+    if (difference.count > 0) found.push_back(std::move(difference));
+  }
+
+  static std::uint32_t bits_at(TypedArray array, std::int64_t i) {
+    if (array.type == DType::f32) return load_bits(static_cast<float const*>(array.data) + i);
+    return array.type == DType::f16 ? load_bits(static_cast<half const*>(array.data) + i)
+                                    : load_bits(static_cast<bfloat16 const*>(array.data) + i);
+  }
+
+  StepParts parts_;
+  std::vector<std::vector<std::byte>> arrays_;
+  std::optional<Step> reference_;
+};
+
+}  // namespace keel::detail

@@ -1,0 +1,157 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include <keel/train/detail/step/masters.hpp>
+#include <keel/train/detail/step/parts.hpp>
+
+// The typed parts of a step. Each wraps one kernel.
+namespace keel::detail {
+
+enum class StepKind : std::uint8_t {
+  local,   ///< An optimizer's, on the model's own gradients.
+  shared,  ///< The same, with one verdict for all ranks.
+  summed,  ///< An engine's, on fp32 sums that were measured as they were made.
+};
+
+/// A back-end task that carries its own source.
+struct StoreBytes {
+  static constexpr std::size_t most = 128;
+
+  void* to;
+  unsigned char bytes[most];
+
+  KEEL_HD static void once() {}
+  KEEL_HD void each(std::int64_t i) const { static_cast<unsigned char*>(to)[i] = bytes[i]; }
+};
+
+template <Backend B>
+class MemoryOn final : public StateMemory {
+ public:
+  explicit MemoryOn(Device<B> const& device) : device_(device), buffer_(device, 0, Lifetime::state) {}
+
+  void* allocate(std::size_t bytes) override {
+    buffer_ = Buffer<B>(device_, bytes, Lifetime::state);
+    device_.zero(buffer_.data(), bytes);
+    return buffer_.data();
+  }
+  void upload(void* to, void const* from, std::size_t bytes) const override {
+    device_.upload(to, from, bytes);
+  }
+  void download(void* to, void const* from, std::size_t bytes) const override {
+    device_.download(to, from, bytes);
+  }
+  void store(void* to, void const* from, std::size_t bytes) const override {
+    for (std::size_t at = 0; at < bytes; at += StoreBytes::most) {
+      std::size_t const size = least(bytes - at, StoreBytes::most);
+      StoreBytes task{static_cast<std::byte*>(to) + at, {}};
+      std::memcpy(task.bytes, static_cast<std::byte const*>(from) + at, size);
+      device_.decide(task, static_cast<std::int64_t>(size));
+    }
+  }
+
+ private:
+  Device<B> device_;
+  Buffer<B> buffer_;
+};
+
+template <Backend B, Element T>
+class StatisticsOn final : public Statistics {
+ public:
+  explicit StatisticsOn(Device<B> const& device) : device_(device) {}
+
+  void measure(StepLayout const& layout, GradRecord* record) const override {
+    auto const phase = device_.phase("keel statistics");
+    device_.template stats<T>(layout.segments.table, layout.chunks, record);
+  }
+
+ private:
+  Device<B> device_;
+};
+
+template <Backend B, bool Shared, DecisionSet D, UpdateRule... Rules>
+class DeciderOn final : public Decider {
+ public:
+  DeciderOn(Device<B> const& device, D const& policies, std::int64_t skip_budget)
+      : device_(device), policies_(policies), skip_budget_(skip_budget) {}
+
+  void decide(StepLayout const& layout, std::int64_t tensors, Number loss,
+              [[maybe_unused]] SharedFacts const* facts) const override {
+    auto const phase = device_.phase("keel decide");
+    using Task = DecideTask<D, Rules...>;
+    Task task{layout, policies_, skip_budget_, loss, {}};
+    for (std::size_t i = 0; i < sizeof...(Rules); ++i) task.rules[i] = layout.rules[i].arrays;
+    if constexpr (Shared) {
+      device_.decide(SharedDecideTask<Task>{task, *facts}, tensors);
+    } else {
+      device_.decide(task, tensors);
+    }
+  }
+
+ private:
+  Device<B> device_;
+  D policies_;
+  std::int64_t skip_budget_;
+};
+
+/// Gradients are `Grad` or `float`.
+template <Backend B, UpdateRule Rule, StatePolicy State, Element T, Element Grad>
+class UpdaterOn final : public Updater {
+ public:
+  UpdaterOn(Device<B> const& device, RngSeed seed, bool zero_grads)
+      : device_(device), seed_(seed), zero_grads_(zero_grads) {}
+
+  void update(StepLayout const& layout, Table<Segment> const& table,
+              void const* coefficients) const override {
+    auto const phase = device_.phase("keel update");
+    DecidedUpdate<Rule, State, T, Grad> const op{
+        &layout.control->decision, static_cast<typename Rule::Coefficients const*>(coefficients),
+        layout.tensors, seed_, zero_grads_};
+    device_.elementwise(table, op, &layout.progress->summary);
+  }
+
+ private:
+  Device<B> device_;
+  RngSeed seed_;
+  bool zero_grads_;
+};
+
+template <Backend B, StatePolicy State, Element T>
+class MasterWriterOn final : public MasterWriter {
+ public:
+  explicit MasterWriterOn(Device<B> const& device) : device_(device) {}
+
+  void refresh(Table<Segment> const& table) const override {
+    device_.elementwise(table, RefreshMasters<State, T>{}, nullptr);
+  }
+
+ private:
+  Device<B> device_;
+};
+
+template <StepKind Kind, Backend B, Element T, UpdateRule First, UpdateRule... Rules,
+          StatePolicy State, DecisionSet D>
+[[gnu::cold]] StepParts make_parts(
+    Device<B> const& device, StepPolicies<T, First, RuleList<Rules...>, State, D> const& policies) {
+  constexpr bool summed = Kind == StepKind::summed;
+  using Grad = std::conditional_t<summed, float, T>;
+  Options const& options = policies.settings.options;
+  bool const zero_grads = options.zero_grads && !summed;  // A first round overwrites the sums.
+
+  StepParts parts;
+  parts.memory = parts.make<MemoryOn<B>>(device);
+  if constexpr (!summed) parts.statistics = parts.make<StatisticsOn<B, T>>(device);
+  parts.decider = parts.make<DeciderOn<B, Kind != StepKind::local, D, Rules...>>(
+      device, policies.decisions, options.skip_budget);
+  if constexpr (!std::is_void_v<typename State::template Master<T>>)
+    parts.masters = parts.make<MasterWriterOn<B, State, T>>(device);
+  parts.updaters = {parts.make<UpdaterOn<B, Rules, State, T, Grad>>(
+      device, rng_seed(policies.state), zero_grads)...};
+  return parts;
+}
+
+}  // namespace keel::detail
