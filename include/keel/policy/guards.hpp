@@ -120,7 +120,7 @@ struct DivergenceGuard {
   /// The loss's level now, and the ones that it is held against.
   struct State {
     detail::RobustLevel loss;
-    detail::RobustLevel rng;  ///< Of the change from step to step, while the loss is not rising.
+    detail::RobustLevel noise;  ///< Of the change from step to step, while the loss is not rising.
     double last;
     double first;             ///< The level after the first window.
     double best;              ///< It creeps up to a level that stays above it.
@@ -130,7 +130,7 @@ struct DivergenceGuard {
 
     void fields(FieldVisitor auto&& field) {
       loss.fields(detail::within("loss.", field));
-      rng.fields(detail::within("rng.", field));
+      noise.fields(detail::within("noise.", field));
       field("last", last);
       field("first", first);
       field("best", best);
@@ -170,11 +170,11 @@ struct DivergenceGuard {
     // progress.
     double const climb = detail::greatest(rise * detail::distance(state.usual, 0),
                                           rise / 3 * (state.first - state.usual));
-    double const margin = detail::greatest(climb, deviations * state.rng.level);
+    double const margin = detail::greatest(climb, deviations * state.noise.level);
     // A diverging loss grows noisy, which must not raise the bar that it has to pass.
     std::int64_t const noise_window = 4 * detail::least(window, std::int64_t{1} << 60);
-    if (state.loss.count > 1 && (state.rng.count < noise_window || level <= state.usual + climb))
-      state.rng.add(detail::distance(facts.loss, state.last), noise_window);
+    if (state.loss.count > 1 && (state.noise.count < noise_window || level <= state.usual + climb))
+      state.noise.add(detail::distance(facts.loss, state.last), noise_window);
     state.last = facts.loss;
 
     Finding finding;
