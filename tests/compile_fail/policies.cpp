@@ -20,7 +20,7 @@ void build(keel::Parameters<keel::half> const& params) {
   Optimizer const incomplete_policy{Cpu{}, params, ScaleWithoutObserve{}};
   Optimizer<Cpu, half, AdamW> const policy_not_in_type{Cpu{}, params, DynamicScale{}};
   Optimizer<Cpu, half, AdamW> const recovery_not_in_type{Cpu{}, params, Retry{}};
-  Optimizer<Cpu, float, AdamW> const unnamed_rule{Cpu{}, params, Group{"head", Sgd{}}};
+  Optimizer<Cpu, half, AdamW> const unnamed_rule{Cpu{}, params, Group{"head", Sgd{}}};
   Optimizer const sharded_optimizer{Cpu{}, params, Zero1{}};
   Optimizer const remainder_of_fp16{Cpu{}, params, RemainderState{}};
 #endif

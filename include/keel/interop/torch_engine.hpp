@@ -80,10 +80,10 @@ class TorchEngine : detail::TorchModel<B, T>, Engine<B, T, Policies...> {
     });
   }
 
-  using Base::attempts, Base::clear_error, Base::digest, Base::done, Base::evaluate, Base::grad_stats,
-      Base::loss_scale, Base::master, Base::micro_batches, Base::norms, Base::probes, Base::rank, Base::report,
-      Base::request_stop, Base::set_group, Base::set_lr, Base::slot, Base::track_norms, Base::updates, Base::warnings,
-      Base::window, Base::world;
+  using Base::attempts, Base::clear_error, Base::digest, Base::done, Base::evaluate,
+      Base::grad_stats, Base::loss_scale, Base::master, Base::micro_batches, Base::norms,
+      Base::probes, Base::rank, Base::report, Base::request_stop, Base::set_group, Base::set_lr,
+      Base::slot, Base::track_norms, Base::updates, Base::warnings, Base::window, Base::world;
 
  private:
   Base& base() { return *this; }

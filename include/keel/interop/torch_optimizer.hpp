@@ -91,8 +91,8 @@ class TorchOptimizer : detail::TorchModel<B, T>, Optimizer<B, T, Policies...> {
   }
 
   using Base::attempts, Base::clear_error, Base::grad_stats, Base::loss_scale, Base::master,
-      Base::norms, Base::probes, Base::report, Base::set_group, Base::set_lr, Base::slot, Base::state_bytes,
-      Base::track_norms, Base::updates;
+      Base::norms, Base::probes, Base::report, Base::set_group, Base::set_lr, Base::slot,
+      Base::state_bytes, Base::track_norms, Base::updates;
 
  private:
   Base& base() { return *this; }

@@ -135,7 +135,8 @@ class CheckpointWriter {
       Tensor const& tensor = state_.tensors().all()[index];
       saved.push_back({std::move(names), tensor.shape, name_of(tensor.weight_type),
                        state_.slots_of(index), steps_[index]});
-      if (state_.rule_kind(index) != state_.rule_kind()) saved.back().rule = state_.rule_kind(index);
+      if (state_.rule_kind(index) != state_.rule_kind())
+        saved.back().rule = state_.rule_kind(index);
     }
     return saved;
   }

@@ -98,7 +98,9 @@ class Optimizer {
   void clear_error() { core().step().clear_error(); }
 
   /// The number by which to multiply the next loss.
-  [[nodiscard]] float loss_scale() const { return core().step().progress().outcome.next_loss_scale; }
+  [[nodiscard]] float loss_scale() const {
+    return core().step().progress().outcome.next_loss_scale;
+  }
 
   /// The same number in the back end's memory, at an address that never changes. Does not wait.
   [[nodiscard]] float const* loss_scale_ptr() const { return core().step().loss_scale_ptr(); }
@@ -126,8 +128,8 @@ class Optimizer {
 
   /// The same for a group whose rule is of another type.
   template <UpdateRule Rule>
-    requires Resolved::Rules::template contains<Rule>
-  void set_group(std::string_view name, Rule const& rule) {
+    requires Resolved::Rules::template
+  contains<Rule> void set_group(std::string_view name, Rule const& rule) {
     core().step().set_group(Resolved::group(name, rule));
   }
 

@@ -224,7 +224,8 @@ class Engine {
     return stats;
   }
 
-  /// As `Optimizer::track_norms`, for this rank's part of the state. Give every rank the same value.
+  /// As `Optimizer::track_norms`, for this rank's part of the state. Give every rank the same
+  /// value.
   void track_norms(bool on = true) { front_->track_norms(on); }
 
   /// Collective. As `Optimizer::norms`. No world size or stage changes their bits.
@@ -239,14 +240,12 @@ class Engine {
   }
 
   /// As `Optimizer::set_group`. Give every rank the same settings.
-  void set_group(std::string_view name, rule_type const& rule) {
-    set_group<rule_type>(name, rule);
-  }
+  void set_group(std::string_view name, rule_type const& rule) { set_group<rule_type>(name, rule); }
 
   /// The same for a group whose rule is of another type.
   template <UpdateRule Rule>
-    requires Resolved::Rules::template contains<Rule>
-  void set_group(std::string_view name, Rule const& rule) {
+    requires Resolved::Rules::template
+  contains<Rule> void set_group(std::string_view name, Rule const& rule) {
     core().step().set_group(Resolved::group(name, rule));
   }
 

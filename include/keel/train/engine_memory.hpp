@@ -46,8 +46,8 @@ EngineMemory engine_memory(Parameters<T> const& params, int world, int rank,
           : 0;
   return {device.used() + ProcessGroup<Cpu>::relay_bytes(world) +
               RecordExchange<Cpu>::bytes(world) + probes + (plan.offload ? 0 : state),
-          host.used() + StepRunner<Cpu, Native<T>>::pinned_bytes(tensors.all().size()) +
-              snapshots + (plan.offload ? state : 0)};
+          host.used() + StepRunner<Cpu, Native<T>>::pinned_bytes(tensors.all().size()) + snapshots +
+              (plan.offload ? state : 0)};
 }
 
 }  // namespace keel

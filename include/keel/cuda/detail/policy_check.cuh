@@ -27,7 +27,7 @@ template <DecisionSet D>
 __device__ double this_policy_needs_KEEL_HD(D const& policies, PolicyProgress<D>& state,
                                             StepFacts const& facts) {
   policies.scale.observe(state.scale, facts,
-                       this_detector_needs_KEEL_HD(policies.detector, state.detector, facts));
+                         this_detector_needs_KEEL_HD(policies.detector, state.detector, facts));
   if constexpr (requires { policies.scale.exhausted(state.scale); }) {
     if (policies.scale.exhausted(state.scale)) return 0;
   }

@@ -99,8 +99,7 @@ KEEL_HD KEEL_INLINE void decide(D const& policies, Limits limits, GradRecord con
   }
   double clip = cause == Cause::none ? policies.clip.clip_factor(facts) : 1.0;
   if (clip < 0) clip = 0;  // A negative factor would climb the loss.
-  if (cause == Cause::none &&
-      (!math::is_finite(clip) || facts.max_grad * clip > limits.gradient)) {
+  if (cause == Cause::none && (!math::is_finite(clip) || facts.max_grad * clip > limits.gradient)) {
     cause = Cause::gradient_too_large;
   }
   // Last, so that the detector learns only from steps which nothing else would skip.

@@ -21,8 +21,8 @@ struct SharedFacts {
 template <DecisionTask Local>
 struct SharedDecideTask : Local, SharedFacts {
   KEEL_HD KEEL_INLINE void once() const {
-    Progress& progress = *this->progress;
-    if (progress.outcome.fatal) {
+    Progress& run = *this->progress;
+    if (run.outcome.fatal) {
       this->control->decision = {};
       return;
     }
@@ -35,17 +35,17 @@ struct SharedDecideTask : Local, SharedFacts {
       if (total.loss.tokens == 0) evidence.cause = Cause::empty_batch;
     }
     if (merged->drifted_rank >= 0) evidence.cause = Cause::replicas_differ;
-    if (merged->rejected_rank >= 0) evidence.cause = progress.rejection_cause();
+    if (merged->rejected_rank >= 0) evidence.cause = run.rejection_cause();
     this->judge(total.grads, evidence);
 
-    Outcome& outcome = progress.outcome;
+    Outcome& outcome = run.outcome;
     outcome.stop = outcome.stop || total.stop != 0;
     if (usage != nullptr) {
       outcome.tokens = static_cast<std::int64_t>(total.loss.tokens);
       outcome.samples = static_cast<std::int64_t>(total.loss.samples);
       outcome.position = position;
     }
-    blame(progress);
+    blame(run);
   }
 
   KEEL_HD KEEL_INLINE void each(std::int64_t tensor) const {
@@ -54,12 +54,12 @@ struct SharedDecideTask : Local, SharedFacts {
   }
 
  private:
-  KEEL_HD void blame(Progress& progress) const {
-    Outcome& outcome = progress.outcome;
+  KEEL_HD void blame(Progress& run) const {
+    Outcome& outcome = run.outcome;
     outcome.micro_batch = -1;
     if (merged->rejected_rank >= 0) {
       outcome.non_finite = static_cast<std::int64_t>(merged->total.last_update.rejected);
-      progress.fault = merged->total.last_update.first_rejected;
+      run.fault = merged->total.last_update.first_rejected;
       outcome.rank = merged->rejected_rank;
     } else if (outcome.cause == Cause::replicas_differ) {
       outcome.rank = merged->drifted_rank;

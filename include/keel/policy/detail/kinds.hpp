@@ -107,8 +107,9 @@ struct CheckKind : std::true_type {
 // Packs are checked by static_assert, not by constraint, to fail with a sentence.
 template <class... Ps>
 struct CheckPack : std::bool_constant<(CheckKind<Ps>::value && ...)> {
-  static_assert(count_kind<Kind::rule, Ps...> <= 1,
-                "keel: two update rules. Keep one, and give the other to some tensors with keel::Group.");
+  static_assert(
+      count_kind<Kind::rule, Ps...> <= 1,
+      "keel: two update rules. Keep one, and give the other to some tensors with keel::Group.");
   static_assert(count_kind<Kind::state, Ps...> <= 1, "keel: two state policies. Keep one.");
   static_assert(count_kind<Kind::scale, Ps...> <= 1, "keel: two scale policies. Keep one.");
   static_assert(count_kind<Kind::detector, Ps...> <= 1,

@@ -96,7 +96,10 @@ struct DecisionPolicies {
 };
 
 template <class D>
-concept DecisionSet = ScalePolicy<typename D::Scale> && OverflowDetector<typename D::Detector>;
+concept DecisionSet = requires {
+  typename D::Scale;
+  typename D::Detector;
+};
 
 /// `Progress` and the states of those policies. Code that knows no policy reads only the former.
 template <DecisionSet D>

@@ -133,9 +133,6 @@ struct StepPolicies {
   }
 };
 
-template <class P>
-concept PolicySet = RuleTypes<typename P::Rules> && DecisionSet<typename P::Decisions>;
-
 template <Element T, class... Ps>
 struct Resolve {
   static_assert(CheckPack<Ps...>::value);
@@ -144,11 +141,11 @@ struct Resolve {
   using OfKind = typename Find<K, Ps..., Default>::type;
 
   using Rule = OfKind<Kind::rule, AdamW>;
-  using type =
-      StepPolicies<Native<T>, Rule, typename AddGroups<RuleList<Rule>, Ps...>::type,
-                   OfKind<Kind::state, Fp32State>,
-                   DecisionPolicies<OfKind<Kind::scale, NoScale>, OfKind<Kind::detector, NonFinite>,
-                                    OfKind<Kind::clip, NoClip>, OfKind<Kind::schedule, ConstantRate>>>;
+  using type = StepPolicies<
+      Native<T>, Rule, typename AddGroups<RuleList<Rule>, Ps...>::type,
+      OfKind<Kind::state, Fp32State>,
+      DecisionPolicies<OfKind<Kind::scale, NoScale>, OfKind<Kind::detector, NonFinite>,
+                       OfKind<Kind::clip, NoClip>, OfKind<Kind::schedule, ConstantRate>>>;
 
   // These two stay outside `type`, so that they multiply no kernel.
   using Recovery = OfKind<Kind::recovery, NoRecovery>;

@@ -11,6 +11,7 @@
 
 #include <keel/comm/detail/agreement.hpp>
 #include <keel/ops/probes.hpp>
+#include <keel/policy/detail/saved_progress.hpp>
 #include <keel/train/detail/recovery/recovery_runner.hpp>
 #include <keel/train/detail/step/cross_check.hpp>
 #include <keel/train/detail/step/make_parts.hpp>
@@ -48,8 +49,9 @@ class FrontEnd {
       std::string lines;
       succeed_together(core_.comm(), [&] {
         Recovery const recovery = build(tensors, settings...);
-        lines = core_.step().describe_policies() + core_.describe() + describe(recovery) +
-                describe_settings("UpdateRule", {{"max_gradient", Resolved::Rules::gradient_limit()}});
+        lines =
+            core_.step().describe_policies() + core_.describe() + describe(recovery) +
+            describe_settings("UpdateRule", {{"max_gradient", Resolved::Rules::gradient_limit()}});
       });
       require_agreement(core_.comm(), lines);
     }

@@ -188,10 +188,8 @@ class EngineCore {
 
     StepRecord* const record = parts_->records.own();
     if (stop_requested_.load()) comm_.main().store(&record->stop, std::uint64_t{1});
-    if (std::int64_t const every = model().plan.digest_every;
-        every > 0 && attempts_ % every == 0) {
-      comm_.main().elementwise(model().arrays.replica.table, Checksum<T>{},
-                               &record->replica);
+    if (std::int64_t const every = model().plan.digest_every; every > 0 && attempts_ % every == 0) {
+      comm_.main().elementwise(model().arrays.replica.table, Checksum<T>{}, &record->replica);
     }
     return parts_->steps.run(window_.first, wait);
   }
@@ -304,7 +302,9 @@ class EngineCore {
   /// Token counts are floats in the accumulation, where they have to be exact.
   static constexpr std::int64_t max_tokens = 1 << 24;
 
-  [[nodiscard]] bool offloads() const { return settings_.sharding.offload && !std::same_as<B, Cpu>; }
+  [[nodiscard]] bool offloads() const {
+    return settings_.sharding.offload && !std::same_as<B, Cpu>;
+  }
 
   void check_borrowed(TensorList const& tensors) const {
     for (Tensor const& tensor : tensors.all()) {

@@ -109,8 +109,8 @@ class PassRunner final : public PassDriver {
       model_.comm.await(Mark::root_grads);
     for (std::size_t i = 0; i < tensors().size(); ++i) {
       Tensor const& tensor = tensors()[i];
-      bool const has_buffer =
-          !tensor.options.frozen && model_.has_gradient[i] && (tensor.declared || tensor.grads != nullptr);
+      bool const has_buffer = !tensor.options.frozen && model_.has_gradient[i] &&
+                              (tensor.declared || tensor.grads != nullptr);
       if (tokens_ > 0 && used_in_pass_[i] && has_buffer) used_in_window_[i] = 1;
     }
     mode_ = Mode::none;

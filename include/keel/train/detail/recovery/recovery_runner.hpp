@@ -127,7 +127,8 @@ class RecoveryRunner {
   void take(RunState& state, PolicyProgress<D> const& now) {
     if (std::ssize(taken_) == plan_.keep) {
       // A slow climb must not push out the last snapshot from before it.
-      bool const needed = now.run.outcome.rising_since > 0 && before(now.run.outcome.rising_since) == 0;
+      bool const needed =
+          now.run.outcome.rising_since > 0 && before(now.run.outcome.rising_since) == 0;
       taken_.erase(taken_.begin() + (needed ? 1 : 0));
     }
     auto* arrays = static_cast<std::byte*>(memory_.data());

@@ -191,19 +191,20 @@ struct ShardBuffers {
       auto* const data = arena.take<std::byte>(strip.size / parts * size_of(type));
       for (std::size_t b = strip.first_bucket; b < strip.end_bucket; ++b) {
         Bucket const& bucket = layout.buckets()[b];
-        buckets[b].*view = {
-            data != nullptr ? data + bucket.start / parts * size_of(type) : nullptr, type,
-            whole ? 0 : plan.rank * bucket.shard_size, plan.world * bucket.shard_size / parts};
+        buckets[b].*view = {data != nullptr ? data + bucket.start / parts * size_of(type) : nullptr,
+                            type, whole ? 0 : plan.rank * bucket.shard_size,
+                            plan.world * bucket.shard_size / parts};
       }
       return data;
     };
-    strip_weights.push_back(
-        strip.borrowed ? nullptr
-                       : take(device, &BucketArrays::weights, strip.weight_type, !plan.shards_weights()));
+    strip_weights.push_back(strip.borrowed ? nullptr
+                                           : take(device, &BucketArrays::weights, strip.weight_type,
+                                                  !plan.shards_weights()));
     if (strip.frozen) return;
     take(plan.offload ? host : device, &BucketArrays::sums, DType::f32,
          !plan.shards_state() || plan.sums_locally());
-    if (plan.offload) take(host, &BucketArrays::host_weights, strip.weight_type, !plan.shards_state());
+    if (plan.offload)
+      take(host, &BucketArrays::host_weights, strip.weight_type, !plan.shards_state());
   }
 
   static void take_tables(Arena& device, BucketArrays& arrays, Bucket const& bucket,

@@ -32,7 +32,7 @@ struct ShardedModel {
         device_memory(comm.main(), bytes.first, Lifetime::state),
         host_memory(comm.main(), bytes.second, Lifetime::pinned),
         arrays(carve()),
- has_gradient(tensors.all().size(), true) {
+        has_gradient(tensors.all().size(), true) {
     Device<B> const& device = comm.main();
     device.zero(device_memory.data(), device_memory.bytes());
     if (host_memory.bytes() > 0) std::memset(host_memory.data(), 0, host_memory.bytes());
@@ -77,9 +77,9 @@ struct ShardedModel {
  private:
   void upload_tables() {
     arrays.replica.upload(comm.main());
-    for (std::size_t b = 0; BucketArrays& bucket : arrays.buckets) {
+    for (std::size_t b = 0; BucketArrays & bucket : arrays.buckets) {
       std::vector<Piece> const& pieces = layout.buckets()[b++].pieces;
-      for (std::size_t i = 0; BorrowedRow& row : bucket.user_grads.rows)
+      for (std::size_t i = 0; BorrowedRow & row : bucket.user_grads.rows)
         if (!has_gradient[pieces[i++].tensor]) row.users = nullptr;
       bucket.owned.upload(comm.main());
       bucket.user_weights.upload(comm.main());

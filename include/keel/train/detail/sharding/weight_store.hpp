@@ -8,7 +8,8 @@
 
 namespace keel::detail {
 
-/// Brings weights from their owners to the model: after each update, or if they are sharded, unit by unit.
+/// Brings weights from their owners to the model: after each update, or if they are sharded, unit
+/// by unit.
 template <Backend B, Element T>
 class WeightStore {
  public:

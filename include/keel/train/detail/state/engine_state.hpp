@@ -17,7 +17,8 @@ class EngineState final : public RankState<B> {
   using Base = RankState<B>;
 
  public:
-  EngineState(Core& core, ProgressCodec codec) : Base(core.comm(), core.step(), codec), core_(core) {}
+  EngineState(Core& core, ProgressCodec codec)
+      : Base(core.comm(), core.step(), codec), core_(core) {}
 
   [[nodiscard]] bool ranks_differ() const override { return false; }
 
@@ -42,7 +43,9 @@ class EngineState final : public RankState<B> {
                         whole,
                         false,
                         {model.arrays.buckets[b].weights.at(piece.place), strip.weight_type},
-{}, {}, {}});
+                        {},
+                        {},
+                        {}});
       }
     }
     return list;

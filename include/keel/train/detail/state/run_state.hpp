@@ -33,7 +33,9 @@ class RunState {
   [[nodiscard]] virtual bool ranks_differ() const { return world() > 1; }
 
   /// Collective. Every rank's text.
-  [[nodiscard]] virtual std::vector<std::string> all_gather(std::string const& mine) { return {mine}; }
+  [[nodiscard]] virtual std::vector<std::string> all_gather(std::string const& mine) {
+    return {mine};
+  }
 
   /// Collective. The length must be the same on all ranks.
   virtual void broadcast(std::span<std::byte> /*bytes*/, int /*root*/) {}
@@ -48,7 +50,8 @@ class RunState {
 
   /// How many slots a tensor has; 0 if it is frozen.
   [[nodiscard]] int slots_of(std::size_t tensor) const {
- return tensors().all()[tensor].options.frozen ? 0 : groups().of(tensor).slots; }
+    return tensors().all()[tensor].options.frozen ? 0 : groups().of(tensor).slots;
+  }
 
   /// All that this rank holds, frozen tensors included, with no empty slice. See `owned_slices`.
   [[nodiscard]] virtual std::vector<TensorSlice> slices() const = 0;
@@ -62,7 +65,9 @@ class RunState {
 
   /// What the slots of tensors in no group mean, and what a given tensor's do.
   [[nodiscard]] std::string const& rule_kind() const { return groups().all()[0].kind; }
-  [[nodiscard]] std::string const& rule_kind(std::size_t tensor) const { return groups().of(tensor).kind; }
+  [[nodiscard]] std::string const& rule_kind(std::size_t tensor) const {
+    return groups().of(tensor).kind;
+  }
 
   /// Refuses `call` while declared tensors have no values.
   virtual void require_values(char const* /*call*/) const {}

@@ -86,8 +86,7 @@ struct Field {
 
 /// Reads a slice's part of a tensor, in pieces that need little extra memory.
 template <Memory M>
-void read_field(M const& device, TensorSlice const& slice, Field field,
-                std::span<float> tensor) {
+void read_field(M const& device, TensorSlice const& slice, Field field, std::span<float> tensor) {
   slice.for_each_part([&](TensorSlice const& part) {
     auto const values = part.within(tensor);
     field.slot == Field::weights().slot

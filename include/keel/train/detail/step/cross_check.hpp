@@ -81,7 +81,8 @@ class CrossCheck final : public StepObserver {
       if (!same) found.push_back({{}, field, -1, 1, value, expected});
     };
     figure("cause", static_cast<int>(own.cause), static_cast<int>(plain.cause));
-    figure("non_finite", static_cast<double>(own.non_finite), static_cast<double>(plain.non_finite));
+    figure("non_finite", static_cast<double>(own.non_finite),
+           static_cast<double>(plain.non_finite));
     figure("grad_norm", own.grad_norm, plain.grad_norm);
     figure("max_grad", own.max_grad, plain.max_grad);
     figure("lr", own.lr, plain.lr);

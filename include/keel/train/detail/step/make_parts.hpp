@@ -32,7 +32,8 @@ struct StoreBytes {
 template <Backend B>
 class MemoryOn final : public StateMemory {
  public:
-  explicit MemoryOn(Device<B> const& device) : device_(device), buffer_(device, 0, Lifetime::state) {}
+  explicit MemoryOn(Device<B> const& device)
+      : device_(device), buffer_(device, 0, Lifetime::state) {}
 
   void* allocate(std::size_t bytes) override {
     buffer_ = Buffer<B>(device_, bytes, Lifetime::state);

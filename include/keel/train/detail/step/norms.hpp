@@ -116,8 +116,8 @@ class NormTrackerOn final : public NormTracker {
     auto* const copies = arena.take<float>(table.elements);
     std::vector<Segment> rows;
     for (Segment const& own : step().segments()) {
-      rows.push_back(segment_to_measure(base != nullptr ? copies + own.first_element : nullptr,
-                                        own.count));
+      rows.push_back(
+          segment_to_measure(base != nullptr ? copies + own.first_element : nullptr, own.count));
       rows.back().tensor = own.tensor;
     }
     arrays_ = {copies,

@@ -200,11 +200,12 @@ class Step {
     visit(StateArray{{}, "steps", layout_.steps, std::ssize(tensors_.all()) * 8, 0});
     for (Segment segment : segments()) {
       Tensor const& tensor = tensors_.all()[static_cast<std::size_t>(segment.tensor)];
-      format().for_each_field(segment.weight_type, groups_.of(segment).slots, [&](StateField field) {
-        if (segment.count == 0) return;
-        visit(StateArray{tensor.name, field.name(), field.array_of(segment),
-                         segment.count * size_of(field.type), segment.origin - tensor.origin});
-      });
+      format().for_each_field(
+          segment.weight_type, groups_.of(segment).slots, [&](StateField field) {
+            if (segment.count == 0) return;
+            visit(StateArray{tensor.name, field.name(), field.array_of(segment),
+                             segment.count * size_of(field.type), segment.origin - tensor.origin});
+          });
     }
   }
 
@@ -256,8 +257,12 @@ class Step {
       // By name, because a replica's place in the list may differ from rank to rank.
       auto key = static_cast<std::uint64_t>(tensor.options.replicated ? 0 : rank_ + 1);
       for (char const letter : tensor.name) key = mix(key, static_cast<unsigned char>(letter));
-      all[i] = {static_cast<std::int32_t>(groups_.number_of(i)), tensor.options.decay, false,
-                static_cast<std::int16_t>(groups_.of(i).rule), key, tensor.origin};
+      all[i] = {static_cast<std::int32_t>(groups_.number_of(i)),
+                tensor.options.decay,
+                false,
+                static_cast<std::int16_t>(groups_.of(i).rule),
+                key,
+                tensor.origin};
       ++i;
     }
     for (Segment const& segment : segments())

@@ -39,10 +39,11 @@ struct StepLayout : DecideArrays {
     for (int slot = StateField::master; slot < max_slots; ++slot) {
       std::size_t const start = arena.used();
       for (Segment& row : segments.rows) {
-        settings.format.for_each_field(row.weight_type, groups.of(row).slots, [&](StateField field) {
-          if (field.slot == slot)
-            field.array_of(row) = arena.take_bytes(row.count * size_of(field.type));
-        });
+        settings.format.for_each_field(
+            row.weight_type, groups.of(row).slots, [&](StateField field) {
+              if (field.slot == slot)
+                field.array_of(row) = arena.take_bytes(row.count * size_of(field.type));
+            });
       }
       if (arena.used() > start) arena.stagger();
     }
@@ -50,8 +51,8 @@ struct StepLayout : DecideArrays {
       ByRule& own = rules[static_cast<std::size_t>(group.rule)];
       if (std::exchange(own.placed, true)) continue;
       own.arrays.settings = arena.take_bytes(std::ssize(groups.all()) * std::ssize(group.bytes));
-      own.arrays.coefficients = arena.take_bytes(
-          static_cast<std::int64_t>(list.all().size() * group.coefficient_bytes));
+      own.arrays.coefficients =
+          arena.take_bytes(static_cast<std::int64_t>(list.all().size() * group.coefficient_bytes));
       if (rules.size() > 1) own.segments = {arena, with_rule(segments.rows, groups, group.rule)};
     }
   }
