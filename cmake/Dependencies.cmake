@@ -1,4 +1,4 @@
-# What tests and benchmarks need: from the system, else from .deps/, else from a pinned download.
+# What keel's own programs need: from the system, else from .deps/, else from a pinned download.
 
 include(FetchContent)
 
@@ -18,11 +18,18 @@ macro(keel_require package)
     message(STATUS "keel: ${package} is not installed, so it comes from ${keel_url}")
     set(BENCHMARK_ENABLE_TESTING OFF CACHE BOOL "")
     set(BENCHMARK_ENABLE_WERROR OFF CACHE BOOL "")
+    if(NOT DEFINED CMAKE_POLICY_VERSION_MINIMUM)
+      set(CMAKE_POLICY_VERSION_MINIMUM 3.5)  # CMake 4 refuses packages that ask for less.
+    endif()
     # SYSTEM comes first, because CMake 3.25 would take it as part of the argument before it.
     FetchContent_Declare(${package} SYSTEM URL "${keel_url}" URL_HASH SHA256=${keel_hash})
     FetchContent_MakeAvailable(${package})
   endif()
 endmacro()
+
+if(KEEL_BUILD_EXAMPLES AND NOT TARGET CLI11::CLI11)
+  keel_require(CLI11)
+endif()
 
 if(KEEL_BUILD_TESTS OR KEEL_BUILD_EXAMPLES)
   if(NOT TARGET nlohmann_json::nlohmann_json)

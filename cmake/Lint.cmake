@@ -37,7 +37,7 @@ endfunction()
 
 add_library(lint_files OBJECT EXCLUDE_FROM_ALL)
 target_link_libraries(lint_files PRIVATE keel::mpi keel::deepspeed keel_warnings test_support
-  checkpoint_test_support benchmark::benchmark)
+  checkpoint_test_support benchmark::benchmark CLI11::CLI11)
 target_include_directories(lint_files PRIVATE bench examples/cases)
 target_include_directories(lint_files SYSTEM PRIVATE "${KEEL_OPENBLAS_INCLUDE_DIR}")
 target_compile_definitions(lint_files PRIVATE GPT_MPI KEEL_TEST_DATA="" KEEL_ARCHIVE_V1="")

@@ -5,6 +5,7 @@ Usage: plot_log.py LOG.jsonl PICTURE.png   (or .svg, .pdf). It needs matplotlib.
 """
 
 import argparse
+import io
 import json
 import math
 import sys
@@ -23,10 +24,10 @@ def read_log(path: Path) -> list[Record]:
     if path.stat().st_size > LARGEST_LOG:
         raise ValueError(f"'{path}' is over 1 GiB")
     data = path.read_bytes()
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    # From three bytes only a byte-order mark counts, and not the zeros of a damaged first line.
+    lines = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data[:3]), errors="replace")
     records: list[Record] = []
-    text = data.decode(encoding, errors="replace").replace("\r\n", "\n").replace("\r", "\n")
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         try:

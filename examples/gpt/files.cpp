@@ -8,6 +8,8 @@
 
 #include <keel/io/safetensors.hpp>
 
+#include "../common/input.hpp"
+
 namespace gpt {
 namespace {
 
@@ -67,7 +69,7 @@ std::string plain_text(std::vector<std::uint8_t> const& bytes) {
 
 }  // namespace
 
-ModelOptions model_options(examples::Flags& flags) {
+ModelOptions model_options(examples::Flags const& flags) {
   ModelOptions options;
   options.weights = flags.text("--weights");
   Config& config = options.config;
@@ -88,8 +90,8 @@ ModelOptions model_options(examples::Flags& flags) {
     throw std::runtime_error("--heads is " + std::to_string(config.heads) +
                              ", which does not divide the width, " + std::to_string(config.width));
   }
-  options.precision = flags.choice("--precision", {"fp16", "bf16", "fp32"});
-  options.cuda = flags.choice("--device", {"cpu", "cuda"}) == "cuda";
+  options.precision = flags.choice("--precision");
+  options.cuda = flags.choice("--device") == "cuda";
   options.seed = flags.integer("--seed", 1, 0, INT32_MAX);
   return options;
 }

@@ -10,17 +10,18 @@
 
 namespace gpt {
 
-inline constexpr char const* model_help =
-    R"(  --weights FILE              a Hugging Face GPT-2's model.safetensors, which sets the model's size
-  --layers N --width N --heads N --vocabulary N --positions N
-                              the size of a new model (2, 64, 4, 256, 64); a loaded one has width / 64 heads
-  --precision fp16|bf16|fp32
-  --device cpu|cuda
-  --seed S                    (1)
-)";
+inline constexpr examples::Flag model_flags[] = {
+    {"--weights", "FILE", "a Hugging Face GPT-2's model.safetensors, which sets the model's size"},
+    {"--layers", "N", "of a new model (2)"},
+    {"--width", "N", "of a new model (64)"},
+    {"--heads", "N", "(4, or width / 64 with --weights)"},
+    {"--vocabulary", "N", "of a new model (256)"},
+    {"--positions", "N", "of a new model (64)"},
+    {"--precision", "fp16|bf16|fp32", "(fp16)"},
+    {"--device", "cpu|cuda", "(cpu)"},
+    {"--seed", "S", "(1)"}};
 
-/// Takes the flags above.
-ModelOptions model_options(examples::Flags& flags);
+ModelOptions model_options(examples::Flags const& flags);
 
 /// The lines of a file of token ids: decimal numbers, between spaces, commas or brackets. A list in
 /// brackets is one line, however it is laid out.

@@ -4,19 +4,19 @@
 
 namespace {
 
-constexpr char const* help =
-    R"(Continues prompts greedily, as one left-padded batch: generate --weights FILE --tokens FILE
-  --tokens FILE               one prompt a line, as decimal token ids; the output has the same form
-  --new-tokens N              (20)
-  --logits FILE               also write each step's logits, as fp32 {steps, prompts, vocabulary}
-)";
+constexpr char const* summary =
+    "Continues prompts greedily, as one left-padded batch: generate --weights FILE --tokens FILE";
+constexpr examples::Flag own_flags[] = {
+    {"--tokens", "FILE", "one prompt a line, as decimal token ids; the output has the same form"},
+    {"--new-tokens", "N", "(20)"},
+    {"--logits", "FILE", "also write each step's logits, as fp32 {steps, prompts, vocabulary}"}};
 
 }  // namespace
 
 int main(int argc, char** argv) try {
-  examples::Flags flags(argc, argv);
-  if (flags.present("--help")) {
-    std::cout << help << gpt::model_help;
+  examples::Flags const flags(argc, argv, summary, {own_flags, gpt::model_flags});
+  if (flags.help) {
+    std::cout << *flags.help;
     return 0;
   }
   gpt::GenerateOptions options;
@@ -24,7 +24,6 @@ int main(int argc, char** argv) try {
   options.new_tokens = flags.integer("--new-tokens", 20, 1, 1 << 20);
   options.logits = flags.text("--logits");
   auto const path = flags.text("--tokens");
-  flags.finish();
   if (!path) throw std::runtime_error("--tokens is needed; see --help");
   if (!options.model.weights) std::cerr << "warning: without --weights the model is random\n";
   gpt::check_output("--logits", options.logits, {path, options.model.weights});

@@ -32,18 +32,16 @@ keel::DeepSpeedValues values_of(TrainOptions const& options) {
           .total_steps = std::max<std::int64_t>(options.steps, 1)};
 }
 
-/// `given` is the flags before any was taken.
-void apply_config(std::string const& path, examples::Flags const& given, bool precision_given,
-                  TrainOptions& options) {
+void apply_config(std::string const& path, examples::Flags const& flags, TrainOptions& options) {
   keel::DeepSpeedValues const own = values_of(options);
   keel::DeepSpeedValues overrides;
-  if (given.has("--global-batch")) overrides.global_batch = own.global_batch;
-  if (given.has("--micro-batch")) overrides.micro_batch = own.micro_batch;
-  if (precision_given) overrides.precision = own.precision;
-  if (given.has("--zero")) overrides.zero_stage = own.zero_stage;
-  if (given.has("--offload")) overrides.offload = true;
-  if (given.has("--lr")) overrides.lr = own.lr;
-  if (given.has("--steps")) overrides.total_steps = own.total_steps;
+  if (flags.has("--global-batch")) overrides.global_batch = own.global_batch;
+  if (flags.has("--micro-batch")) overrides.micro_batch = own.micro_batch;
+  if (flags.has("--precision")) overrides.precision = own.precision;
+  if (flags.has("--zero")) overrides.zero_stage = own.zero_stage;
+  if (flags.has("--offload")) overrides.offload = true;
+  if (flags.has("--lr")) overrides.lr = own.lr;
+  if (flags.has("--steps")) overrides.total_steps = own.total_steps;
   keel::DeepSpeedConfig const config =
       keel::read_deepspeed(path, {keel::detect_launch().world, own, overrides});
 
@@ -62,13 +60,13 @@ void apply_config(std::string const& path, examples::Flags const& given, bool pr
   keel::Reduction const reduction = options.sharding.reduction;
   options.sharding = config.sharding;
   options.sharding.reduction = reduction;
-  if (!given.has("--steps")) options.steps = config.steps.value_or(options.steps);
+  if (!flags.has("--steps")) options.steps = config.steps.value_or(options.steps);
 
   // The reader has no overrides for these flags, each of which replaces a whole policy.
-  bool const own_scale = given.has("--scale") || given.has("--initial-scale");
+  bool const own_scale = flags.has("--scale") || flags.has("--initial-scale");
   auto const replaced = [&](std::string const& line) {
     return (own_scale && line.starts_with("fp16.")) ||
-           (given.has("--schedule") &&
+           (flags.has("--schedule") &&
             (line.starts_with("scheduler.") || line.starts_with("the warm-up")));
   };
   for (std::string const& warning : config.warnings) {
@@ -81,23 +79,21 @@ void apply_config(std::string const& path, examples::Flags const& given, bool pr
   }
 }
 
-keel::AnyScale scale_of(examples::Flags& flags) {
+keel::AnyScale scale_of(examples::Flags const& flags) {
   double const initial = flags.real("--initial-scale", 4096);
-  if (flags.choice("--scale", {"headroom", "dynamic"}) == "dynamic")
-    return keel::DynamicScale{.initial = initial};
+  if (flags.choice("--scale") == "dynamic") return keel::DynamicScale{.initial = initial};
   return keel::HeadroomScale{.initial = initial};
 }
 
-keel::AnySchedule schedule_of(examples::Flags& flags, std::int64_t steps) {
-  if (flags.choice("--schedule", {"cosine", "constant"}) == "constant") return {};
+keel::AnySchedule schedule_of(examples::Flags const& flags, std::int64_t steps) {
+  if (flags.choice("--schedule") == "constant") return {};
   return keel::CosineDecay{
       .warmup = steps / 10, .total = std::max<std::int64_t>(steps, 1), .floor = 0.1, .start = 0.1};
 }
 
 }  // namespace
 
-void read_policies(examples::Flags& flags, bool precision_given, TrainOptions& options) {
-  examples::Flags const given = flags;
+void read_policies(examples::Flags const& flags, TrainOptions& options) {
   options.steps = flags.integer("--steps", 200, 0);
   options.rule = {.lr = flags.real("--lr", options.model.weights ? 5e-5 : 1.5e-3),
                   .beta2 = 0.95,
@@ -106,15 +102,15 @@ void read_policies(examples::Flags& flags, bool precision_given, TrainOptions& o
   options.batch.samples = flags.integer("--global-batch", 16, 1);
   options.batch.micro = flags.integer("--micro-batch", 2, 1);
   options.sharding = examples::sharding_options(flags);
-  options.recover = flags.present("--recover");
+  options.recover = flags.has("--recover");
 
   auto const config = flags.text("--config");
   if (config) {
     check_output("--log", options.log, {config});
-    apply_config(*config, given, precision_given, options);
+    apply_config(*config, flags, options);
   }
-  options.state = flags.choice("--state", {"fp32", "remainder", "stochastic"});
-  if (flags.choice("--random-bits", {"hash", "quadratic"}) == "quadratic") {
+  options.state = flags.choice("--state");
+  if (flags.choice("--random-bits") == "quadratic") {
     if (options.state != "stochastic")
       throw std::runtime_error("--random-bits needs --state stochastic, not " + options.state);
     options.random_bits = keel::RandomBits::quadratic;
@@ -124,8 +120,8 @@ void read_policies(examples::Flags& flags, bool precision_given, TrainOptions& o
                              options.model.precision);
   }
   options.batch.micro = std::min(options.batch.micro, options.batch.samples);
-  if (!config || given.has("--schedule")) options.schedule = schedule_of(flags, options.steps);
-  bool const asked = given.has("--scale") || given.has("--initial-scale");
+  if (!config || flags.has("--schedule")) options.schedule = schedule_of(flags, options.steps);
+  bool const asked = flags.has("--scale") || flags.has("--initial-scale");
   if (asked || (!config && options.model.precision == "fp16")) options.scale = scale_of(flags);
 }
 

@@ -5,8 +5,8 @@
 
 namespace gpt {
 
-/// Takes the flags that choose policies, and --config, which they override. `options.model` is set
+/// Reads the flags that choose policies, and --config, which they override. `options.model` is set
 /// already.
-void read_policies(examples::Flags& flags, bool precision_given, TrainOptions& options);
+void read_policies(examples::Flags const& flags, TrainOptions& options);
 
 }  // namespace gpt

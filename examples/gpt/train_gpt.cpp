@@ -3,39 +3,36 @@
 
 #include <keel/comm/launcher.hpp>
 
+#include "../common/input.hpp"
 #include "files.hpp"
 #include "saving.hpp"
 #include "settings.hpp"
 
 namespace {
 
-constexpr char const* help = R"(Trains a GPT-2: [mpirun -n RANKS] train_gpt --text FILE
-  --text FILE                 any file, read as bytes
-  --tokens FILE               or token ids, as decimal numbers
-  --steps N                   in all, those before a resume included (200)
-  --lr X                      the peak rate (0.0015, or 0.00005 with --weights)
-  --schedule cosine|constant  cosine warms up for a tenth of the steps
-  --sequence N                tokens a sample (64, or --positions if that is less)
-  --global-batch B            samples an update, on all ranks together (16)
-  --micro-batch b             samples a pass (2)
-  --in-order                  do not shuffle the samples
-  --zero 0|1|2|3              ZeRO stage (0)
-  --reduction ordered|plain   with ordered, the last line depends on neither ranks nor stage
-  --offload                   keep optimizer state on the host (CUDA)
-  --state fp32|remainder|stochastic
-                              how optimizer state is stored; the last two need bf16
-  --random-bits hash|quadratic
-                              stochastic rounding's generator; quadratic is faster
-  --scale headroom|dynamic    how the loss is scaled, by default in fp16 only
-  --initial-scale X           (4096)
-  --recover                   retry overflows, skip spikes, and roll back a divergence
-  --config FILE               a DeepSpeed config, which flags override
-  --log FILE                  one JSON object a step; --resume continues it
-  --save DIR                  save at the end, also when SIGUSR1 or SIGTERM to any rank ends the run
-  --save-every N --keep N     and every N steps, keeping the last N checkpoints (3)
-  --resume DIR                go on from the last good checkpoint, if there is one
-  --stop-after K              end after step K, leaving the schedule as it is
-)";
+constexpr char const* summary = "Trains a GPT-2: [mpirun -n RANKS] train_gpt --text FILE";
+constexpr examples::Flag own_flags[] = {
+    {"--text", "FILE", "any file, read as bytes"},
+    {"--tokens", "FILE", "or token ids, as decimal numbers"},
+    {"--steps", "N", "in all, those before a resume included (200)"},
+    {"--lr", "X", "the peak rate (0.0015, or 0.00005 with --weights)"},
+    {"--schedule", "cosine|constant", "cosine warms up for a tenth of the steps"},
+    {"--sequence", "N", "tokens a sample (64, or --positions if that is less)"},
+    {"--global-batch", "B", "samples an update, on all ranks together (16)"},
+    {"--micro-batch", "b", "samples a pass (2)"},
+    {"--in-order", "", "do not shuffle the samples"},
+    {"--state", "fp32|remainder|stochastic", "the optimizer's storage; the last two need bf16"},
+    {"--random-bits", "hash|quadratic", "stochastic rounding's generator; quadratic is faster"},
+    {"--scale", "headroom|dynamic", "how the loss is scaled, by default in fp16 only"},
+    {"--initial-scale", "X", "(4096)"},
+    {"--recover", "", "retry overflows, skip spikes, and roll back a divergence"},
+    {"--config", "FILE", "a DeepSpeed config, which flags override"},
+    {"--log", "FILE", "one JSON object a step; --resume continues it"},
+    {"--save", "DIR", "save at the end, also when SIGUSR1 or SIGTERM to any rank ends the run"},
+    {"--save-every", "N", "and every N steps"},
+    {"--keep", "N", "keep the last N checkpoints (3)"},
+    {"--resume", "DIR", "go on from the last good checkpoint, if there is one"},
+    {"--stop-after", "K", "end after step K, leaving the schedule as it is"}};
 
 gpt::Tokens read_tokens(std::optional<std::string> const& text,
                         std::optional<std::string> const& ids, int vocabulary, int sequence) {
@@ -56,16 +53,15 @@ gpt::Tokens read_tokens(std::optional<std::string> const& text,
   return tokens;
 }
 
-gpt::TrainOptions read_options(examples::Flags& flags) {
+gpt::TrainOptions read_options(examples::Flags const& flags) {
   gpt::TrainOptions options;
-  bool const precision_given = flags.has("--precision");
   options.model = gpt::model_options(flags);
   gpt::Config const& config = options.model.config;
   options.sequence =
       flags.integer("--sequence", std::min(64, config.positions), 1, config.positions);
   options.log = flags.text("--log");
-  read_policies(flags, precision_given, options);
-  bool const shuffle = !flags.present("--in-order");
+  read_policies(flags, options);
+  bool const shuffle = !flags.has("--in-order");
   options.save = flags.text("--save");
   options.resume = flags.text("--resume");
   if (!options.save && (flags.has("--save-every") || flags.has("--keep")))
@@ -76,7 +72,6 @@ gpt::TrainOptions read_options(examples::Flags& flags) {
       flags.has("--stop-after") ? flags.integer("--stop-after", 0, 0) : options.steps;
   auto const text = flags.text("--text");
   auto const ids = flags.text("--tokens");
-  flags.finish();
   if (text && options.model.weights && config.vocabulary > 256) {
     throw std::runtime_error("--text gives bytes, but '" + *options.model.weights + "' has " +
                              std::to_string(config.vocabulary) +
@@ -93,9 +88,10 @@ gpt::TrainOptions read_options(examples::Flags& flags) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  examples::Flags flags(argc, argv);
-  if (flags.present("--help")) {
-    if (keel::detect_launch().rank == 0) std::cout << help << gpt::model_help;
+  examples::Flags const flags(argc, argv, summary,
+                              {own_flags, examples::sharding_flags, gpt::model_flags});
+  if (flags.help) {
+    if (keel::detect_launch().rank == 0) std::cout << *flags.help;
     return 0;
   }
   if (flags.has("--save")) gpt::catch_stop_signals();

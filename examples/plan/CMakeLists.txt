@@ -1,7 +1,7 @@
 include(GNUInstallDirs)
 
 keel_program(keel-plan main.cpp)
-target_link_libraries(keel-plan PRIVATE keel::deepspeed)
+target_link_libraries(keel-plan PRIVATE example_flags keel::deepspeed)
 keel_unoptimised(keel-plan)  # It has little to compute, and much to compile.
 set_target_properties(keel-plan PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/..")
 install(TARGETS keel-plan COMPONENT keel-plan OPTIONAL)

@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <cmath>
 #include <iostream>
+#include <string_view>
 
 #include <keel/io/deepspeed.hpp>
 
@@ -8,44 +10,42 @@
 
 namespace {
 
-constexpr char const* help = R"(Says what a DeepSpeed config comes to under keel, with no GPU:
-keel-plan --config FILE --world-size N
-  --params 7e9                the model's size, for the memory a rank
-  --global-batch B            samples an update, on all ranks together
-  --micro-batch b             samples a pass
-  --steps N                   the run's length
-  --precision fp16|bf16|fp32
-  --zero 0|1|2|3              ZeRO stage
-  --json                      one JSON object
-Flags override the file. The exit status of a refusal is 2.
-)";
+constexpr char const* summary =
+    "Says what a DeepSpeed config comes to under keel, with no GPU.\n"
+    "Flags override the file. The exit status of a refusal is 2.";
+constexpr examples::Flag own_flags[] = {
+    {"--config", "FILE", "required"},
+    {"--world-size", "N", "required"},
+    {"--params", "7e9", "the model's size, for the memory a rank"},
+    {"--global-batch", "B", "samples an update, on all ranks together"},
+    {"--micro-batch", "b", "samples a pass"},
+    {"--steps", "N", "the run's length"},
+    {"--precision", "fp16|bf16|fp32", ""},
+    {"--zero", "0|1|2|3", "ZeRO stage"},
+    {"--json", "", "one JSON object"}};
 
 /// A whole number, which may be written as 7e9.
-std::optional<std::int64_t> count(examples::Flags& flags, std::string const& name,
+std::optional<std::int64_t> count(examples::Flags const& flags, std::string const& name,
                                   std::int64_t lowest, std::int64_t highest) {
   auto const text = flags.text(name);
   if (!text) return std::nullopt;
-  double value = 0;
-  char const* const last = text->data() + text->size();
-  auto const [end, error] = std::from_chars(text->data(), last, value);
-  if (error != std::errc{} || end != last || value != std::floor(value) ||
-      value < static_cast<double>(lowest) || value > static_cast<double>(highest)) {
+  double const value = flags.real(name, 0);
+  if (value != std::floor(value) || value < static_cast<double>(lowest) ||
+      value > static_cast<double>(highest)) {
     throw std::runtime_error(name + " must be a whole number from " + std::to_string(lowest) +
                              " to " + std::to_string(highest) + ", but is '" + *text + "'");
   }
   return static_cast<std::int64_t>(value);
 }
 
-std::optional<keel::DType> precision(examples::Flags& flags) {
-  auto const text = flags.text("--precision");
-  if (!text) return std::nullopt;
-  for (keel::DType const type : {keel::DType::f16, keel::DType::bf16, keel::DType::f32}) {
-    if (*text == keel::name_of(type)) return type;
-  }
-  throw std::runtime_error("--precision must be fp16|bf16|fp32, but is '" + *text + "'");
+std::optional<keel::DType> precision(examples::Flags const& flags) {
+  if (!flags.has("--precision")) return std::nullopt;
+  std::string const name = flags.choice("--precision");
+  if (name == "fp32") return keel::DType::f32;
+  return name == "fp16" ? keel::DType::f16 : keel::DType::bf16;
 }
 
-plan::Plan make_plan(examples::Flags& flags) {
+plan::Plan make_plan(examples::Flags const& flags) {
   constexpr std::int64_t most = std::int64_t{1} << 40;
   auto const path = flags.text("--config");
   auto const world = count(flags, "--world-size", 1, 1 << 20);
@@ -55,7 +55,6 @@ plan::Plan make_plan(examples::Flags& flags) {
                                         .precision = precision(flags),
                                         .zero_stage = count(flags, "--zero", 0, 3),
                                         .total_steps = count(flags, "--steps", 1, most)};
-  flags.finish();
   if (!path || !world) throw std::runtime_error("give --config and --world-size; see --help");
 
   keel::DeepSpeedOptions const options{
@@ -82,12 +81,13 @@ plan::Plan make_plan(examples::Flags& flags) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  examples::Flags flags(argc, argv);
-  bool const json = flags.present("--json");
+  // Known before parsing, since a refusal of the flags is JSON too.
+  bool const json = std::count(argv + 1, argv + argc, std::string_view("--json")) > 0;
   try {
-    if (flags.present("--help")) {
-      std::cout << help;
-    } else if (json) {
+    examples::Flags const flags(argc, argv, summary, {own_flags});
+    if (flags.help) {
+      std::cout << *flags.help;
+    } else if (flags.has("--json")) {
       plan::print_json(std::cout, plan::as_json(make_plan(flags)));
     } else {
       plan::print_text(std::cout, make_plan(flags));

@@ -4,5 +4,5 @@
 
 int main(int argc, char** argv) {
   return examples::mpi_main(
-      [&](keel::Mpi const& mpi) { return examples::run<examples::CpuMachine>(mpi, {argc, argv}); });
+      [&](keel::Mpi const& mpi) { return examples::run<examples::CpuMachine>(mpi, argc, argv); });
 }

@@ -3,6 +3,6 @@
 
 int main(int argc, char** argv) {
   return examples::nccl_main([&](keel::Nccl const& nccl) {
-    return examples::run<examples::CudaMachine>(nccl, {argc, argv});
+    return examples::run<examples::CudaMachine>(nccl, argc, argv);
   });
 }

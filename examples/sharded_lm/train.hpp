@@ -6,30 +6,28 @@
 #include <string>
 
 #include "../common/flags.hpp"
+#include "../common/input.hpp"
 #include "model.hpp"
 
 namespace examples {
 
-inline constexpr char const* usage =
-    R"(Trains a small language model on any number of ranks: [mpirun -n RANKS] sharded_lm --text FILE
-  --steps N                   updates (100)
-  --precision fp16|bf16
-  --global-batch B            samples an update, on all ranks together (32)
-  --micro-batch b             samples a pass (2)
-  --zero 0|1|2|3              ZeRO stage (0)
-  --reduction ordered|plain
-  --offload                   keep optimizer state on the host (CUDA)
-With the ordered reduction, the digest on the last line depends on neither ranks nor stage.
-)";
+inline constexpr char const* summary =
+    "Trains a small language model on any number of ranks: [mpirun -n RANKS] sharded_lm --text "
+    "FILE";
+inline constexpr Flag own_flags[] = {
+    {"--text", "FILE", "any file, read as bytes"},
+    {"--steps", "N", "updates (100)"},
+    {"--precision", "fp16|bf16", "(fp16)"},
+    {"--global-batch", "B", "samples an update, on all ranks together (32)"},
+    {"--micro-batch", "b", "samples a pass (2)"}};
 
 template <keel::Element T, Machine M, keel::RankGroup Comm>
-void train(Comm const& comm, Flags& flags) {
+void train(Comm const& comm, Flags const& flags) {
   auto const path = flags.text("--text");
   int const steps = flags.integer("--steps", 100, 1);
   int const global_batch = flags.integer("--global-batch", 32, 1);
   int const micro_batch = flags.integer("--micro-batch", 2, 1, 1 << 16);
   keel::Sharding const sharding = sharding_options(flags);
-  flags.finish();
   if (!path) throw std::runtime_error("--text is needed; see --help");
   auto const text = read_text(*path, context + 1);
 
@@ -73,10 +71,11 @@ void train(Comm const& comm, Flags& flags) {
 }
 
 template <Machine M, keel::RankGroup Comm>
-int run(Comm const& comm, Flags flags) {
-  if (flags.present("--help")) {
-    if (comm.rank() == 0) std::cout << usage;
-  } else if (flags.choice("--precision", {"fp16", "bf16"}) == "fp16") {
+int run(Comm const& comm, int argc, char** argv) {
+  Flags const flags(argc, argv, summary, {own_flags, sharding_flags});
+  if (flags.help) {
+    if (comm.rank() == 0) std::cout << *flags.help;
+  } else if (flags.choice("--precision") == "fp16") {
     train<keel::half, M>(comm, flags);
   } else {
     train<keel::bfloat16, M>(comm, flags);

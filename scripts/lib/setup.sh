@@ -44,7 +44,7 @@ install_toolchain() {
 # What the release preset needs.
 install_for_release() {
   install_toolchain catch2 libbenchmark-dev nlohmann-json3-dev libopenmpi-dev openmpi-bin \
-    libopenblas-dev libxxhash-dev python3 procps
+    libcli11-dev libopenblas-dev libxxhash-dev python3 procps
 }
 
 install_for_lint() {

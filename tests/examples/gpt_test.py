@@ -102,6 +102,11 @@ def names_bad_input(folder):
         ([*text, "--heads", 5], "--heads is 5"),
         ([*text, "--stepz", 5], "'--stepz'"),
         ([*text, "--steps"], "needs a value"),
+        ([*text, "--log", "--recover"], "--log needs a value"),
+        ([*text, "--steps", "0x10"], "'0x10'"),
+        ([*text, "--seed", "-1"], "--seed must be a whole number"),
+        ([*text, "--lr="], "--lr must be a number, but is ''"),
+        ([*text, "--recover=false"], "recover"),
         ([*text, "--log", folder / "absent" / "log"], "cannot write"),
         ([*text, "--weights", folder / "short"], "short"),
         ([*text, "--weights", small_gpt2(folder, vocabulary=300)], "--tokens"),
@@ -118,7 +123,10 @@ def reads_token_files(folder):
     lines = " ".join(map(str, ids[:20])) + "\n" + " ".join(map(str, ids[20:]))
     saved = [lines, json.dumps(ids, indent=1), "\ufeff" + lines.replace("\n", "\r\n\r\n")]
     sources = [["--text", write(folder, "bytes", bytes(ids))]]
-    for i, content in enumerate([*saved, lines.encode("utf-16")]):
+    saved += [("\ufeff" + lines).encode(name) for name in ("utf-16-le", "utf-16-be", "utf-32-le")]
+    # One shell wrote the first line, and another appended the second.
+    saved.append(lines[:60].encode("utf-16") + lines[60:].encode())
+    for i, content in enumerate(saved):
         sources.append(["--tokens", write(folder, str(i), content)])
     digests = {run("train_gpt", *source, "--steps", 2, *TINY).split()[-1] for source in sources}
     assert len(digests) == 1, digests

@@ -30,5 +30,12 @@ with tempfile.TemporaryDirectory() as scratch:
     assert "line 3" in done.stderr
     assert (folder / "run.png").read_bytes().startswith(b"\x89PNG")
 
+    for saved in (
+        "\r".join(lines).encode("utf-16"),
+        ("\ufeff" + "\n".join(lines)).encode("utf-16-be"),
+        b"\0\0\0\0\xff\n" + "\n".join(lines).encode(),
+    ):
+        assert plot(folder, saved).stdout == done.stdout, saved
+
     done = plot(folder, b"")
     assert done.returncode == 2 and "has no steps" in done.stderr, done

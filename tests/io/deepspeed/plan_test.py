@@ -1,6 +1,6 @@
 """Runs keel-plan as a user would.
 
-Usage: deepspeed_plan_test.py KEEL_PLAN
+Usage: plan_test.py KEEL_PLAN
 """
 
 import json
@@ -68,6 +68,12 @@ def flags_override_the_file():
     assert result["settings"]["precision"] == "bf16"
 
 
+def flags_are_decimal_and_the_last_counts():
+    result = plan({}, 1, "--global-batch", "none", "--global-batch", "010", "--json")
+    assert result["global_batch"] == 10
+    assert "--world-size N" in run({}, "--stpes", "--steps", "--help")
+
+
 def memory_follows_stage_rule_and_offload():
     def bytes_each(rule="Adam", precision="bf16", **zero):
         file = {"train_batch_size": 4, "optimizer": {"type": rule}, "zero_optimization": zero}
@@ -94,6 +100,16 @@ def refusals_exit_2():
         (good, ["--params", "7.5"], "'7.5'"),
         (good, ["--world-size", 0], "--world-size"),
         (good, ["--stpes", 1], "--stpes"),
+        (good, ["--steps"], "--steps needs a value"),
+        (good, ["--steps", "--zero", 1], "--steps needs a value"),
+        (good, ["--steps=", "5"], "unknown argument '5'"),
+        (good, ["--steps", ""], "--steps must be a number, but is ''"),
+        (good, ["--steps", "-1"], "'-1'"),
+        (good, ["--steps", "0x10"], "'0x10'"),
+        (good, ["--steps", "nan"], "'nan'"),
+        (good, ["--precision", "fp16|bf16"], "--precision must be fp16|bf16|fp32"),
+        (good, ["--config", "-absent"], "'-absent'"),
+        (good, ["--"], "unknown argument '--'"),
     ]:
         assert part in run(config, "--world-size", 2, *flags, status=2)
         assert part in run(config, "--world-size", 2, "--json", *flags, status=2)["error"]
@@ -110,6 +126,7 @@ if __name__ == "__main__":
     shares_are_exact()
     what_is_not_known_is_unresolved()
     flags_override_the_file()
+    flags_are_decimal_and_the_last_counts()
     memory_follows_stage_rule_and_offload()
     refusals_exit_2()
     any_text_stays_text()
