@@ -49,10 +49,10 @@ struct Tensor {
   std::int64_t count = 0;
   std::int64_t origin = 0;  ///< Elements in the tensors before it.
 
-  [[nodiscard]] Region weight_region() const {
+  [[nodiscard, gnu::cold]] Region weight_region() const {
     return {concat("the weight array of '", name, "'"), weights, declared ? 0 : count, weight_type};
   }
-  [[nodiscard]] Region grad_region() const {
+  [[nodiscard, gnu::cold]] Region grad_region() const {
     return {concat("the gradient of '", name, "'"), grads, grads != nullptr ? count : 0, grad_type};
   }
 };
@@ -60,30 +60,6 @@ struct Tensor {
 /// Distinct tensors in the order of their registration, and every name that they go by.
 class TensorList {
  public:
-  /// Leaves the list as it was if the tensor is refused.
-  void add(Tensor tensor) {
-    if (tensor.name.empty()) refuse("tensor ", tensors_.size(), " has an empty name");
-    if (names_.contains(tensor.name)) refuse("the name '", tensor.name, "' is added twice");
-    tensor.count = checked_count(tensor.name, tensor.shape);
-    tensor.origin = elements_;
-    Region weights = tensor.weight_region();
-    Region grads = tensor.grad_region();
-    weights.check();
-    grads.check();
-    if (tie(tensor)) return;
-    if (tensor.count > max_elements - elements_) {
-      refuse("'", tensor.name, "' takes the model past 2^43 elements");
-    }
-    RegionSet::check_apart(grads, weights);
-    regions_.check_clear(grads);
-    regions_.insert(std::move(weights));
-    regions_.insert(std::move(grads));
-    if (tensor.count > 0 && !tensor.declared) by_weights_.emplace(tensor.weights, tensors_.size());
-    names_.emplace(tensor.name, tensors_.size());
-    elements_ += tensor.count;
-    tensors_.push_back(std::move(tensor));
-  }
-
   [[nodiscard]] std::vector<Tensor> const& all() const { return tensors_; }
   [[nodiscard]] std::int64_t elements() const { return elements_; }
 
@@ -132,32 +108,14 @@ class TensorList {
   }
 
  private:
-  /// Makes the name an alias if the same weights are already here.
-  bool tie(Tensor const& tensor) {
-    auto const found = by_weights_.find(tensor.weights);
-    if (found == by_weights_.end()) return false;
-    Tensor const& first = tensors_[found->second];
-    if (first.count != tensor.count || first.weight_type != tensor.weight_type) return false;
-    if (first.grads != tensor.grads || first.grad_type != tensor.grad_type) {
-      refuse("'", tensor.name, "' shares its weights with '", first.name,
-             "' but not its gradient (", tensor.grads, " and ", first.grads,
-             "); add both uses into one gradient buffer");
-    }
-    if (first.options != tensor.options) {
-      refuse("'", tensor.name, "' is tied to '", first.name, "' but has different options");
-    }
-    names_.emplace(tensor.name, found->second);
-    return true;
-  }
+  friend class ParameterList;
 
   std::vector<Tensor> tensors_;
   std::map<std::string, std::size_t, std::less<>> names_;
-  std::map<void const*, std::size_t> by_weights_;
-  RegionSet regions_;
   std::int64_t elements_ = 0;
 };
 
-/// The base of `Parameters`, through which the library reaches the list.
+/// The base of `Parameters`, which builds the list that the library copies.
 class ParameterList {
  public:
   /// The number of distinct tensors: tied names count once.
@@ -169,7 +127,52 @@ class ParameterList {
   friend TensorList const& tensors_of(ParameterList const& params) { return params.list_; }
 
  protected:
+  /// Leaves the list as it was if the tensor is refused.
+  [[gnu::cold]] void append(Tensor tensor) {
+    if (tensor.name.empty()) refuse("tensor ", list_.tensors_.size(), " has an empty name");
+    if (list_.names_.contains(tensor.name)) refuse("the name '", tensor.name, "' is added twice");
+    tensor.count = checked_count(tensor.name, tensor.shape);
+    tensor.origin = list_.elements_;
+    Region weights = tensor.weight_region();
+    Region grads = tensor.grad_region();
+    weights.check();
+    grads.check();
+    if (tie(tensor)) return;
+    if (tensor.count > max_elements - list_.elements_) {
+      refuse("'", tensor.name, "' takes the model past 2^43 elements");
+    }
+    RegionSet::check_apart(grads, weights);
+    regions_.check_clear(grads);
+    regions_.insert(std::move(weights));
+    regions_.insert(std::move(grads));
+    if (tensor.count > 0 && !tensor.declared) by_weights_.emplace(tensor.weights, list_.tensors_.size());
+    list_.names_.emplace(tensor.name, list_.tensors_.size());
+    list_.elements_ += tensor.count;
+    list_.tensors_.push_back(std::move(tensor));
+  }
+
+ private:
+  /// Makes the name an alias if the same weights are already here.
+  [[gnu::cold]] bool tie(Tensor const& tensor) {
+    auto const found = by_weights_.find(tensor.weights);
+    if (found == by_weights_.end()) return false;
+    Tensor const& first = list_.tensors_[found->second];
+    if (first.count != tensor.count || first.weight_type != tensor.weight_type) return false;
+    if (first.grads != tensor.grads || first.grad_type != tensor.grad_type) {
+      refuse("'", tensor.name, "' shares its weights with '", first.name,
+             "' but not its gradient (", tensor.grads, " and ", first.grads,
+             "); add both uses into one gradient buffer");
+    }
+    if (first.options != tensor.options) {
+      refuse("'", tensor.name, "' is tied to '", first.name, "' but has different options");
+    }
+    list_.names_.emplace(tensor.name, found->second);
+    return true;
+  }
+
   TensorList list_;
+  std::map<void const*, std::size_t> by_weights_;
+  RegionSet regions_;
 };
 
 }  // namespace detail
@@ -191,7 +194,7 @@ class Parameters : public detail::ParameterList {
   /// other overlap. The list is then unchanged.
   template <ElementOf<T> W, ElementOf<T> G>
   void add(std::string_view name, W* weights, G* grads, Shape shape, TensorOptions options = {}) {
-    list_.add({std::string(name), std::move(shape), std::move(options), weights, grads, dtype_of<W>,
+    append({std::string(name), std::move(shape), std::move(options), weights, grads, dtype_of<W>,
                dtype_of<G>});
   }
 
@@ -207,7 +210,7 @@ class Parameters : public detail::ParameterList {
   /// @throws std::invalid_argument for an empty or repeated name, or a bad size.
   template <ElementOf<T> U = T>
   Param<U> declare(std::string_view name, Shape shape, TensorOptions options = {}) {
-    list_.add({std::string(name), std::move(shape), std::move(options), nullptr, nullptr,
+    append({std::string(name), std::move(shape), std::move(options), nullptr, nullptr,
                dtype_of<U>, dtype_of<U>, true});
     return {size() - 1};
   }

@@ -13,6 +13,7 @@
 #include <keel/io/checkpoint_folder.hpp>
 #include <keel/io/detail/checkpoint/match.hpp>
 #include <keel/io/detail/checkpoint/shard.hpp>
+#include <keel/train/detail/state/run_values.hpp>
 
 namespace keel {
 
@@ -110,8 +111,8 @@ class CheckpointWriter {
       TensorSlice const part = slice.part(first, count);
       values.resize(size);
       slot == ArrayKey::weights
-          ? state_.read_weights(part, values)
-          : state_.read(part, part.slots[static_cast<std::size_t>(slot)], values);
+          ? read_weights(state_, part, values)
+          : read_array(state_, part, part.slots[static_cast<std::size_t>(slot)], values);
       // A frozen tensor may be a mask of infinities.
       Tensor const& tensor = tensors[slice.tensor];
       if (non_finite.empty() && !tensor.options.frozen && !all_fit(DType::f32, values))

@@ -19,6 +19,7 @@
 #include <keel/io/detail/file/json_file.hpp>
 #include <keel/io/detail/safetensors/layout.hpp>
 #include <keel/io/together.hpp>
+#include <keel/train/detail/state/run_values.hpp>
 
 namespace keel {
 
@@ -127,7 +128,7 @@ class WeightsWriter {
           values.resize(static_cast<std::size_t>(part.count));
           // Rounding a master again could break a tie the other way than the model's weight did.
           bool const as_stored = part.codec && options_.dtype == part.weights.type;
-          as_stored ? state_.read(part, part.weights, values) : state_.read_weights(part, values);
+          as_stored ? read_array(state_, part, part.weights, values) : read_weights(state_, part, values);
           check_range(part, values);
           auto const bytes = encode(options_.dtype, values);
           label = {positions_.at(names_[part.tensor]) + part.offset * size_of(options_.dtype),

@@ -19,6 +19,7 @@
 #include <keel/io/detail/safetensors/file_set.hpp>
 #include <keel/io/saturation.hpp>
 #include <keel/io/together.hpp>
+#include <keel/train/detail/state/run_values.hpp>
 
 namespace keel {
 
@@ -97,7 +98,7 @@ class WeightsReader {
 
   void load() {
     for_each_block([&](TensorSlice const& part, std::span<float const> values) {
-      state_.write_weights(part, values);
+      write_weights(state_, part, values);
     });
   }
 

@@ -3,11 +3,11 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
+#include <iterator>
 #include <map>
-#include <ranges>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <vector>
 
 #include <keel/core/detail/memory.hpp>
@@ -64,8 +64,10 @@ struct FoldProbe {
 };
 
 template <class R>
-concept ProbedRange = std::ranges::contiguous_range<R> && std::ranges::sized_range<R> &&
-                      Element<std::ranges::range_value_t<R>>;
+concept ProbedRange = requires(R range) {
+  std::ranges::ssize(range);
+  requires Element<std::remove_cvref_t<decltype(*std::ranges::data(range))>>;
+};
 
 template <Backend B>
 struct ProbeAccess;

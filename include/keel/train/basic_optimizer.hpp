@@ -228,7 +228,8 @@ template <Element T, class... Settings>
 std::size_t state_bytes(Parameters<T> const& params, Settings const&... settings) {
   typename detail::Resolve<T, Settings...>::type const policies(settings...);
   detail::TensorList const& tensors = tensors_of(params);
-  return detail::StepLayout::bytes(policies.settings, {tensors, policies.settings.groups}, tensors,
+  detail::GroupTable const groups(tensors, policies.settings.groups);
+  return detail::StepLayout::bytes(policies.settings, groups, tensors,
                                    detail::whole_segments(tensors));
 }
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <array>
 #include <charconv>
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <initializer_list>
 #include <stdexcept>
@@ -17,51 +17,45 @@ namespace keel::detail {
 /// caller little to run or to build.
 class Part {
  public:
-  Part(std::string_view text) : text_(text) {}
-  Part(std::string const& text) : text_(text) {}
-  Part(char const* text) : text_(text) {}
+  Part(std::string_view text) : value_{.text = text.data()}, size_(std::ssize(text)) {}
+  Part(std::string const& text) : Part(std::string_view(text)) {}
+  Part(char const* text) : value_{.text = text}, size_(terminated) {}
   template <std::integral Integer>
-  Part(Integer value) : kind_(Kind::integer), integer_(static_cast<std::int64_t>(value)) {}
-  Part(float value) : kind_(Kind::single), real_(value) {}
-  Part(double value) : kind_(Kind::real), real_(value) {}
+  Part(Integer value) : value_{.whole = static_cast<std::int64_t>(value)}, size_(integer) {}
+  Part(float value) : value_{.real = value}, size_(single) {}
+  Part(double value) : value_{.real = value}, size_(real) {}
   Part(void const* value)
-      : kind_(Kind::address), integer_(reinterpret_cast<std::intptr_t>(value)) {}
+      : value_{.whole = reinterpret_cast<std::intptr_t>(value)}, size_(address) {}
 
   /// Numbers get the shortest digits that identify them, whatever the locale.
   void append_to(std::string& text) const {
-    std::array<char, 32> digits{};
-    char* const first = digits.data();
-    char* const last = first + digits.size();
-    if (is_nan(real_)) {
-      text += "nan";  // Its sign means nothing.
+    if (size_ >= terminated) {
+      text += size_ == terminated ? value_.text : std::string_view(value_.text, static_cast<std::size_t>(size_));
       return;
     }
-    switch (kind_) {
-      case Kind::text:
-        text += text_;
-        break;
-      case Kind::integer:
-        text.append(first, std::to_chars(first, last, integer_).ptr);
-        break;
-      case Kind::single:
-        text.append(first, std::to_chars(first, last, static_cast<float>(real_)).ptr);
-        break;
-      case Kind::real:
-        text.append(first, std::to_chars(first, last, real_).ptr);
-        break;
-      case Kind::address:
-        text.append("0x").append(first, std::to_chars(first, last, integer_, 16).ptr);
-        break;
+    char digits[32];
+    char* const last = digits + sizeof digits;
+    if (size_ == integer || size_ == address) {
+      if (size_ == address) text += "0x";
+      text.append(digits, std::to_chars(digits, last, value_.whole, size_ == address ? 16 : 10).ptr);
+    } else if (is_nan(value_.real)) {
+      text += "nan";  // Its sign means nothing.
+    } else if (size_ == single) {
+      text.append(digits, std::to_chars(digits, last, static_cast<float>(value_.real)).ptr);
+    } else {
+      text.append(digits, std::to_chars(digits, last, value_.real).ptr);
     }
   }
 
  private:
-  enum class Kind : std::uint8_t { text, integer, single, real, address };
+  enum : std::int8_t { terminated = -1, integer = -2, single = -3, real = -4, address = -5 };
 
-  Kind kind_ = Kind::text;
-  std::string_view text_;
-  std::int64_t integer_ = 0;
-  double real_ = 0;
+  union {
+    char const* text;
+    std::int64_t whole;
+    double real;
+  } value_;
+  std::ptrdiff_t size_;  ///< Of a text, or below 0 the kind of value.
 };
 
 template <class T>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
@@ -7,7 +8,7 @@
 #include <keel/cpu/detail/simd/dispatch.hpp>
 #include <keel/cpu/detail/simd/even_odd.hpp>
 #include <keel/cpu/detail/simd/prefetch.hpp>
-#include <keel/math/access.hpp>
+#include <keel/math/detail/step/transfer.hpp>
 
 namespace keel::detail {
 
@@ -82,6 +83,26 @@ struct ElementTask {
   }
 };
 
+/// A register at a time, for a body whose speed matters less than the time to compile it.
+template <Body B>
+struct PlainTask {
+  B const& body;
+  std::int64_t begin;
+  std::int64_t end;
+  ElementSummary& summary;
+
+  template <InstructionSet A>
+  KEEL_INLINE void operator()(A /*set*/) const {
+    Access<A> io{begin};
+    for (; A::width > 1 && end - io.index >= A::width; io.index += A::width) {
+      auto const pending = body.compute(io);
+      if (!body.accepts(pending)) break;
+      commit(body, io, pending, summary);
+    }
+    run_one_by_one(body, io.index, end, summary);
+  }
+};
+
 /// Runs a body over elements [begin, end) of its row.
 struct CpuLoop {
   using is_body_loop = void;
@@ -93,7 +114,16 @@ struct CpuLoop {
 
   template <Body B>
   void operator()(B const& body) const {
-    dispatch(isa, ElementTask<B>{body, begin, end, summary});
+    if constexpr (requires { body.arrays(); }) {
+      dispatch(isa, ElementTask<B>{body, begin, end, summary});
+    } else {
+      dispatch<Widths::narrowest>(isa, PlainTask<B>{body, begin, end, summary});
+    }
+  }
+
+  template <Element T>
+  void operator()(Assign<T, Zeros> const& body) const {
+    HostDevice::zero(body.to + begin, static_cast<std::size_t>(end - begin) * sizeof(T));
   }
 };
 

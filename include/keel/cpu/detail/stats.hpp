@@ -148,10 +148,11 @@ struct StatsTask {
  private:
   template <InstructionSet A>
   KEEL_INLINE static ChunkStats chunk_stats(T const* chunk, int count) {
-    constexpr int line = line_elements<T>;
+    [[maybe_unused]] constexpr int line = line_elements<T>;
     Columns<A, T> columns;
     int done = 0;
-    for (; done + 4 * line <= count; done += 4 * line) columns.add_four_lines(chunk + done);
+    if constexpr (A::width > 1) {
+for (; done + 4 * line <= count; done += 4 * line) columns.add_four_lines(chunk + done);}
     columns.add_rest(chunk + done, count - done);
     ChunkStats const stats = columns.finish();
     return fits_fp32(stats.peak) ? stats : careful_stats(chunk, count);

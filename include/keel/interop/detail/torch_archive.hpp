@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include <keel/train/detail/state/run_state.hpp>
+#include <keel/train/detail/state/run_values.hpp>
 
 // An optimizer's state in a LibTorch archive. docs/libtorch.md gives the format.
 namespace keel::detail {
@@ -35,9 +35,9 @@ inline void write_archive(RunState& state, torch::serialize::OutputArchive& arch
   std::vector<std::int64_t> const counts = state.steps();
   for (TensorSlice const& slice : state.trained_slices()) {
     at::Tensor const array = at::empty(archived_shape(state, slice.tensor), at::kFloat);
-    state.read_weights(slice, archived_row(array, slice, 0));
+    read_weights(state, slice, archived_row(array, slice, 0));
     for (int i = 0; i < state.slots_of(slice.tensor); ++i)
-      state.read(slice, slice.slots[static_cast<std::size_t>(i)],
+      read_array(state, slice, slice.slots[static_cast<std::size_t>(i)],
                  archived_row(array, slice, 1 + i));
     std::string const& name = state.tensors().all()[slice.tensor].name;
     arrays.insert(name, array);
@@ -72,9 +72,9 @@ class ArchiveReader {
   void load() {
     for (std::size_t i = 0; TensorSlice const& slice : state_.trained_slices()) {
       at::Tensor const& array = arrays_[i++];
-      state_.write_weights(slice, archived_row(array, slice, 0));
+      write_weights(state_, slice, archived_row(array, slice, 0));
       for (int slot = 0; slot < state_.slots_of(slice.tensor); ++slot)
-        state_.write(slice, slice.slots[static_cast<std::size_t>(slot)],
+        write_array(state_, slice, slice.slots[static_cast<std::size_t>(slot)],
                      archived_row(array, slice, 1 + slot));
     }
     state_.set_counters(counters_);

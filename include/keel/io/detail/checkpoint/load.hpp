@@ -15,6 +15,7 @@
 #include <keel/io/detail/checkpoint/match.hpp>
 #include <keel/io/detail/checkpoint/shard.hpp>
 #include <keel/io/saturation.hpp>
+#include <keel/train/detail/state/run_values.hpp>
 
 namespace keel::detail::disk {
 
@@ -53,15 +54,15 @@ class CheckpointReader {
       values.resize(static_cast<std::size_t>(part.count));
       decode(transfer.from.dtype, bytes, std::span(values));
       if (transfer.slot != ArrayKey::weights)
-        return state_.write(part, part.slots[static_cast<std::size_t>(transfer.slot)], values);
-      state_.write_weights(part, values);
+        return write_array(state_, part, part.slots[static_cast<std::size_t>(transfer.slot)], values);
+      write_weights(state_, part, values);
       saturation.add(part.tensor, values);
     });
     for (TensorSlice const& slice : match_.slices) {
       for (int slot = saved_slots(slice.tensor); slot < state_.slots_of(slice.tensor); ++slot) {
         slice.for_each_part([&](TensorSlice const& part) {
           values.assign(static_cast<std::size_t>(part.count), 0.0F);
-          state_.write(part, part.slots[static_cast<std::size_t>(slot)], values);
+          write_array(state_, part, part.slots[static_cast<std::size_t>(slot)], values);
         });
       }
     }

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include <keel/policy/detail/counters.hpp>
-#include <keel/train/detail/state/slice_values.hpp>
+#include <keel/train/detail/state/tensor_slice.hpp>
 #include <keel/train/detail/step/groups.hpp>
 
 namespace keel::detail {
@@ -130,41 +130,8 @@ class RunState {
     }
   }
 
-  // Values as floats, whatever they are stored as. `slice` may be any `part` of a slice.
-
-  /// The weights at their full precision.
-  void read_weights(TensorSlice const& slice, std::span<float> values) {
-    read_precise(MemoryOf{*this, slice}, slice, values);
-  }
-
-  /// Sets master and weights. A finite value that the weights cannot hold saturates there.
-  void write_weights(TensorSlice const& slice, std::span<float const> values) {
-    write_precise(MemoryOf{*this, slice}, slice, values);
-  }
-
-  void read(TensorSlice const& slice, TypedArray array, std::span<float> values) {
-    read_values(MemoryOf{*this, slice}, array, values);
-  }
-
-  void write(TensorSlice const& slice, TypedArray array, std::span<float const> values) {
-    write_values(MemoryOf{*this, slice}, array, values);
-  }
-
  protected:
   virtual void distribute_weights(bool complete) = 0;
-
- private:
-  struct MemoryOf {
-    RunState& state;
-    TensorSlice const& slice;
-
-    void download(void* to, void const* from, std::size_t bytes) const {
-      state.download(slice, to, from, bytes);
-    }
-    void upload(void* to, void const* from, std::size_t bytes) const {
-      state.upload(slice, to, from, bytes);
-    }
-  };
 };
 
 }  // namespace keel::detail

@@ -91,11 +91,12 @@ class NormTrackerOn final : public NormTracker {
   [[nodiscard]] std::vector<GradRecord> records() const override {
     std::vector<GradRecord> all(2 * step().tensors().all().size());
     std::int64_t const chunks = arrays_.rows.table.chunks;
-    for (std::size_t which = 0; ChunkStats const* source : {arrays_.weights, arrays_.updates}) {
-      std::vector<ChunkStats> const measured = fetch(device_, source, chunks);
-      for (Segment const& row : arrays_.rows.rows)
-        all[2 * static_cast<std::size_t>(row.tensor) + which].merge(segment_record(row, measured));
-      ++which;
+    auto const weights = fetch(device_, arrays_.weights, chunks);
+    auto const updates = fetch(device_, arrays_.updates, chunks);
+    for (Segment const& row : arrays_.rows.rows) {
+      std::size_t const first = 2 * static_cast<std::size_t>(row.tensor);
+      all[first].merge(segment_record(row, weights));
+      all[first + 1].merge(segment_record(row, updates));
     }
     return all;
   }
