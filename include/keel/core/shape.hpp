@@ -34,7 +34,8 @@ inline std::string to_string(Shape const& shape) {
 namespace detail {
 
 inline std::int64_t checked_count(std::string_view tensor, Shape const& shape) {
-  std::int64_t count = std::ranges::count(shape.dims, 0) > 0 ? 0 : 1;
+  std::int64_t count = 1;
+  for (std::int64_t const dim : shape.dims) count = dim == 0 ? 0 : count;
   for (std::int64_t const dim : shape.dims) {
     if (dim < 0) refuse("'", tensor, "' has a negative size: ", to_string(shape));
     if (dim > 0 && count > max_elements / dim) {

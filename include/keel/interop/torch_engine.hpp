@@ -114,7 +114,8 @@ class TorchEngine : detail::TorchModel<B, T>, Engine<B, T, Policies...> {
     engine.Model::gather(Which::all);
     engine.Model::in_order([&] { engine.Model::rebind(engine.base()); });
     auto state = run_state(engine.base());
-    state->after_load = [&engine] { engine.Model::give_back(Which::all); };
+    state->owner = static_cast<Model*>(&engine);
+    state->after_load = [](void* model) { static_cast<Model*>(model)->give_back(Which::all); };
     return state;
   }
 

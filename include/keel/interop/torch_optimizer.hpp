@@ -116,7 +116,8 @@ class TorchOptimizer : detail::TorchModel<B, T>, Optimizer<B, T, Policies...> {
     opt.Model::gather(Which::all);
     opt.Model::in_order([&] { opt.follow_model(); });
     auto state = run_state(opt.base());
-    state->after_load = [&opt] { opt.Model::give_back(Which::all); };
+    state->owner = static_cast<Model*>(&opt);
+    state->after_load = [](void* model) { static_cast<Model*>(model)->give_back(Which::all); };
     return state;
   }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -116,13 +117,10 @@ struct TableStorage {
   /// Copies numbered rows in, and points `table` at them.
   template <Memory M>
   void fill(M const& device, std::span<R const> source, Table<R>& table) const {
-    std::vector<std::int32_t> owners;
-    owners.reserve(static_cast<std::size_t>(table.chunks));
-    std::int32_t index = 0;
-    for (R const& row : source) {
-      owners.resize(static_cast<std::size_t>(row.first_chunk + ceil_div(row.count, chunk_size)),
-                    index++);
-    }
+    std::vector<std::int32_t> owners(static_cast<std::size_t>(table.chunks));
+    std::int32_t* next = owners.data();
+    for (std::int32_t index = 0; R const& row : source)
+      next = std::fill_n(next, ceil_div(row.count, chunk_size), index++);
     device.upload(rows, source.data(), source.size_bytes());
     device.upload(chunk_rows, owners.data(), owners.size() * sizeof(std::int32_t));
     table.rows = rows;

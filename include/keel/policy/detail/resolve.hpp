@@ -66,7 +66,7 @@ struct StepPolicies {
   template <class... Args>
   [[gnu::cold]] explicit StepPolicies(Args const&... args) {
     static_assert(CheckPack<Args...>::value);
-    settings.groups.resize(1);
+    settings.groups.push_back({});
     (take(args), ...);
     if constexpr (count_kind<Kind::rule, Args...> == 0) take(R{});
     complete();

@@ -91,7 +91,7 @@ class FrontEnd {
 
   template <std::invocable TakeStep>
   [[nodiscard]] std::vector<Difference> cross_check(TakeStep take_step) {
-    CrossCheck check(core_.step(), make_parts<Core::kind>(Device<ScalarHost>{}, *policies_));
+    CrossCheck<Core::kind> check(core_.step(), *policies_);
     take_step();
     return std::move(check.found);
   }

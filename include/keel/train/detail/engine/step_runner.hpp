@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -58,7 +59,9 @@ class StepRunner {
   /// before's.
   std::optional<Progress> run(std::int64_t position, bool wait) {
     store_.invalidate();
-    if (offloaded()) return run_on_host(position);
+    if constexpr (!std::same_as<B, Cpu>) {
+ if (offloaded()) return run_on_host(position);
+}
 
     Progress const* const progress = step_.layout().progress;
     comm_.main().copy(&records_.own()->last_update, &progress->summary, sizeof(ElementSummary));

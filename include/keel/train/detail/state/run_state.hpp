@@ -3,7 +3,6 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -93,17 +92,18 @@ class RunState {
   /// With `complete`, every declared tensor now has its values, as after `initialize`.
   void finish_load(bool complete) {
     distribute_weights(complete);
-    if (after_load) after_load();
+    if (after_load != nullptr) after_load(owner);
   }
 
   /// For an owner whose model reads copies of the weights.
-  std::function<void()> after_load;
+  void (*after_load)(void* owner) = nullptr;
+  void* owner = nullptr;
 
   /// The slices that steps change.
   [[nodiscard]] std::vector<TensorSlice> trained_slices() const {
-    std::vector<TensorSlice> list = slices();
-    std::erase_if(list,
-                  [&](TensorSlice const& s) { return tensors().all()[s.tensor].options.frozen; });
+    std::vector<TensorSlice> list;
+    for (TensorSlice const& slice : slices())
+      if (!tensors().all()[slice.tensor].options.frozen) list.push_back(slice);
     return list;
   }
 

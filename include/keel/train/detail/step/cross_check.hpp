@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -10,25 +11,28 @@
 #include <keel/cpu/detail/scalar_host.hpp>
 #include <keel/train/cross_check.hpp>
 #include <keel/train/detail/state/slice_values.hpp>
+#include <keel/train/detail/step/make_parts.hpp>
 #include <keel/train/detail/step/step.hpp>
 
 namespace keel::detail {
 
 /// Repeats a step on a host copy of it, gradients included, and compares the bits.
+template <StepKind Kind>
 class CrossCheck final : public StepObserver {
  public:
-  /// `parts` are the step's own, made on the `ScalarHost`.
-  CrossCheck(Step& live, StepParts parts) : StepObserver(live), parts_(std::move(parts)) {}
+  /// `policies` are the step's own.
+  CrossCheck(Step& live, std::destructible auto const& policies)
+      : StepObserver(live), parts_(make_parts<Kind>(Device<ScalarHost>{}, policies)) {}
 
   std::vector<Difference> found;
 
-  void before_verdict(Number loss, SharedFacts const* facts) override {
+  void before_verdict([[maybe_unused]] Number loss, [[maybe_unused]] SharedFacts const* facts) override {
     Step& plain =
         reference_.emplace(std::move(parts_), step().settings(), step().tensors(), copy_rows(), -1);
     plain.copy_from(step());
     Control& control = *plain.control();
     control.user_rate = on_host(control.user_rate);
-    if (facts == nullptr) {
+    if constexpr (Kind == StepKind::local) {
       control.record = {};
       plain.measure(&control.record);
       plain.decide(on_host(loss));
