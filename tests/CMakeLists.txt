@@ -46,7 +46,8 @@ set(layer_cases
 set(train_cases
   train/step/reference_test.cpp train/step/skip_test.cpp train/step/scale_test.cpp train/step/tensors_test.cpp
   train/step/rate_test.cpp train/step/memory_test.cpp train/step/own_policy_test.cpp train/step/large_test.cpp
-  train/step/diagnosis_test.cpp train/step/probes_test.cpp train/recovery/optimizer_test.cpp)
+  train/step/diagnosis_test.cpp train/step/probes_test.cpp train/step/groups_test.cpp
+  train/recovery/optimizer_test.cpp)
 
 keel_unity(kernel_files kernel.cpp ${ops_cases} core/float16_test.cpp core/exact_sum_test.cpp
   math/elementary_test.cpp cpu/isa_test.cpp)
@@ -54,7 +55,7 @@ keel_suite(kernel ${kernel_files})
 
 keel_unity(train_files train.cpp ${train_cases} core/parameters_test.cpp policy/settings_test.cpp
   policy/schedule_test.cpp policy/peer_scales_test.cpp policy/headroom_test.cpp
-  policy/guards_test.cpp io/step_log_test.cpp)
+  policy/guards_test.cpp policy/optional_members_test.cpp io/step_log_test.cpp)
 keel_suite(train ${train_files})
 # The kernels are held to account above, and this halves the build.
 keel_unoptimised(train_tests)
@@ -63,7 +64,7 @@ set(engine_cases
   train/sharding/same_bits_test.cpp train/engine/accumulation_test.cpp train/engine/verdict_test.cpp
   train/sharding/borrowed_test.cpp train/engine/pass_test.cpp train/engine/start_test.cpp train/step/communicator_test.cpp
   train/engine/blame_test.cpp train/recovery/engine_test.cpp train/engine/cross_check_test.cpp
-  train/state/run_state_test.cpp io/deepspeed/dispatch_test.cpp)
+  train/engine/per_tensor_test.cpp train/state/run_state_test.cpp io/deepspeed/dispatch_test.cpp)
 
 include(io/checkpoint.cmake)
 
@@ -129,4 +130,5 @@ keel_unoptimised(safetensors_tests)
 include(io/deepspeed.cmake)
 include(interop/libtorch.cmake)
 include(headers.cmake)
+include(released.cmake)
 add_subdirectory(compile_fail)

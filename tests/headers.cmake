@@ -52,13 +52,37 @@ list(TRANSFORM outside PREPEND "${root}/")
 set(cuda_outside ${outside})
 list(FILTER outside INCLUDE REGEX "\\.hpp$")
 list(FILTER cuda_outside INCLUDE REGEX "\\.cuh$")
-keel_unity(header_files headers/outside.cpp ${outside})
+
+# They also come after macros named min and max, as they would after windows.h. Other projects'
+# headers come before those, because not all of them survive it.
+foreach(header IN LISTS headers)
+  file(STRINGS "${root}/${header}" includes REGEX "^#include <")
+  list(FILTER includes EXCLUDE REGEX "<keel/|arm_neon|immintrin|cpuid")
+  cmake_path(GET header EXTENSION extension)
+  list(APPEND prologue${extension} ${includes})
+endforeach()
+list(REMOVE_DUPLICATES prologue.hpp)
+list(REMOVE_DUPLICATES prologue.cuh)
+list(JOIN prologue.hpp "\n" host_includes)
+list(JOIN prologue.cuh "\n" cuda_includes)
+set(macros "${CMAKE_CURRENT_BINARY_DIR}/headers/macros.hpp")
+file(CONFIGURE OUTPUT "${macros}" @ONLY CONTENT [[
+@host_includes@
+#if defined(__CUDACC__)
+@cuda_includes@
+#endif
+#define min(a, b) the_min_macro_was_expanded[
+#define max(a, b) the_max_macro_was_expanded[
+]])
+keel_unity(header_files headers/outside.cpp "${macros}" "${root}/keel/keel.hpp" ${outside})
 if(cuda_outside)
-  keel_unity(header_files headers/outside.cu ${cuda_outside})
+  keel_unity(header_files headers/outside.cu "${macros}" "${root}/keel/keel.cuh" ${cuda_outside})
 endif()
 
 file(CONFIGURE OUTPUT headers/main.cpp CONTENT
-  "#include <keel/keel.hpp>\nint main() { return keel::is_supported(keel::select_isa()) ? 0 : 1; }\n")
+  "#include <keel/keel.hpp>
+static_assert(KEEL_VERSION == ${PROJECT_VERSION_MAJOR} * 10000 + ${PROJECT_VERSION_MINOR} * 100 + ${PROJECT_VERSION_PATCH});
+int main() { return keel::is_supported(keel::select_isa()) ? 0 : 1; }\n")
 keel_program(headers_link "${CMAKE_CURRENT_BINARY_DIR}/headers/main.cpp" ${header_files})
 target_link_libraries(headers_link PRIVATE keel::checkpoint ${optional})
 keel_unoptimised(headers_link)

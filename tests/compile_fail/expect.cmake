@@ -1,12 +1,18 @@
-# Runs COMMAND, which must fail with each of MESSAGES in some line.
+# Runs COMMAND, which must fail with each of MESSAGES in some line. "errors: N" counts them.
 
 execute_process(COMMAND ${COMMAND} RESULT_VARIABLE status OUTPUT_QUIET ERROR_VARIABLE output)
 if(status EQUAL 0)
   message(FATAL_ERROR "the misuse compiled")
 endif()
+string(REGEX MATCHALL "error:" errors "${output}")
+list(LENGTH errors count)
+string(APPEND output "errors: ${count}\n")
 foreach(expected IN LISTS MESSAGES)
   string(REPLACE ".*" "[^\n]*" pattern "${expected}")
   if(NOT output MATCHES "${pattern}")
     message(FATAL_ERROR "${output}\nno error says: ${expected}")
   endif()
-endforeach()
+endstring(REGEX MATCHALL "error:" errors "${output}")
+list(LENGTH errors count)
+string(APPEND output "errors: ${count}\n")
+foreach()

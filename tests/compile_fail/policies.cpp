@@ -1,14 +1,8 @@
 #include <keel/keel.hpp>
 
-struct ScaleWithoutObserve {
-  struct State {};
-  static State start() { return {}; }
-  static double scale(State /*state*/) { return 1; }
-};
-
 void build(keel::Parameters<keel::half> const& params) {
   using namespace keel;
-  Optimizer const sound{Cpu{}, params, ClipNorm{}, AdamW{}, Group{"head", AdamW{}}};
+  Optimizer const sound{Cpu{}, params, ClipNorm{}, AdamW{}, Group{"head", Lion{}}};
 #if defined(MISUSE)
   Optimizer const two_rules{Cpu{}, params, AdamW{}, Sgd{}};
   Optimizer const two_scales{Cpu{}, params, DynamicScale{}, AdamW{}, StaticScale{}};
@@ -17,7 +11,6 @@ void build(keel::Parameters<keel::half> const& params) {
   Optimizer const two_schedules{Cpu{}, params, ConstantRate{}, CosineDecay{}};
   Engine const two_strategies{Cpu{}, params, Zero1{}, Zero3{}};
   Optimizer const no_policy{Cpu{}, params, 3e-4};
-  Optimizer const incomplete_policy{Cpu{}, params, ScaleWithoutObserve{}};
   Optimizer<Cpu, half, AdamW> const policy_not_in_type{Cpu{}, params, DynamicScale{}};
   Optimizer<Cpu, half, AdamW> const recovery_not_in_type{Cpu{}, params, Retry{}};
   Optimizer<Cpu, half, AdamW> const unnamed_rule{Cpu{}, params, Group{"head", Sgd{}}};

@@ -1,8 +1,10 @@
 # The checkpoint cases join the engine's suite, whose types they share. So they add little to build.
+set(both_back_ends io/checkpoint/rules_test.cpp io/checkpoint/own_policies_test.cpp)
 set(checkpoint_cases
   io/checkpoint/resume_test.cpp io/checkpoint/damage_test.cpp io/checkpoint/keep_test.cpp
-  io/checkpoint/crash_test.cpp io/checkpoint/format_test.cpp io/checkpoint/weights_test.cpp)
-set(cuda_checkpoint_cases io/checkpoint/format_test.cpp io/checkpoint/cuda_test.cu)
+  io/checkpoint/crash_test.cpp io/checkpoint/format_test.cpp io/checkpoint/weights_test.cpp
+  ${both_back_ends})
+set(cuda_checkpoint_cases io/checkpoint/format_test.cpp io/checkpoint/cuda_test.cu ${both_back_ends})
 
 add_library(checkpoint_test_support INTERFACE)
 target_link_libraries(checkpoint_test_support INTERFACE keel::checkpoint)

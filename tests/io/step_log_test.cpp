@@ -49,7 +49,7 @@ TEST_CASE("a continued log ends the line that a kill cut short") {
 TEST_CASE("a log that cannot be written says where and why") {
   check_refused<std::system_error>([] { return keel::StepLog("/no/such/log"); },
                                    {"/no/such/log", "No such file"});
-  if (!std::filesystem::exists("/dev/full")) return;
+  if (!std::filesystem::exists("/dev/full")) skip("there is no /dev/full");
   check_refused<std::system_error>([] { keel::StepLog("/dev/full").write({}); }, {"No space left"});
 }
 

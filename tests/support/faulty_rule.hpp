@@ -4,17 +4,24 @@
 
 namespace test {
 
-/// Gives another result wherever it runs on more than one element at a time.
+/// Takes a step of 1 in a cross-check's reference, and of 2 in the step that is checked: in SIMD
+/// registers and on a GPU, or given `calls`, on any path of the CPU.
 struct FaultyRule {
   double lr = 1;
-  static constexpr int slots = 0;
-  using Coefficients = float;
+  int* calls = nullptr;  ///< Starts at 0. The reference goes first.
 
-  [[nodiscard]] KEEL_HD static Coefficients prepare(keel::RuleStep /*step*/) { return 1; }
+  static constexpr int slots = 0;
+  struct Coefficients {
+    float scalar, wide;
+  };
+
+  [[nodiscard]] KEEL_HD Coefficients prepare(keel::RuleStep /*step*/) const {
+    return {calls != nullptr ? static_cast<float>(++*calls) : 1, 2};
+  }
 
   template <keel::math::Value V>
   KEEL_HD KEEL_INLINE static void apply(Coefficients rate, V& weight, V grad, V* /*slot*/) {
-    weight -= (sizeof(V) > sizeof(float) ? 2 * rate : rate) * grad;
+    weight -= (sizeof(V) > sizeof(float) ? rate.wide : rate.scalar) * grad;
   }
 };
 

@@ -142,8 +142,8 @@ class std::numeric_limits<keel::detail::Float16<Format>> : public std::numeric_l
   static constexpr int min_exponent10 = (1 - bias) * 301 / 1000;
   static constexpr int max_exponent10 = max_exponent * 301 / 1000;
 
-  KEEL_HD static constexpr T min() { return code(1 << fraction); }
-  KEEL_HD static constexpr T max() { return code(infinite - 1); }
+  KEEL_HD static constexpr T(min)() { return code(1 << fraction); }
+  KEEL_HD static constexpr T(max)() { return code(infinite - 1); }
   KEEL_HD static constexpr T lowest() { return code(0x8000 | (infinite - 1)); }
   KEEL_HD static constexpr T epsilon() { return code((bias - fraction) << fraction); }
   KEEL_HD static constexpr T round_error() { return code((bias - 1) << fraction); }

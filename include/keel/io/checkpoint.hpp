@@ -18,7 +18,7 @@ namespace keel {
 /// Settings of `Checkpoints`.
 struct CheckpointOptions {
   /// For `keep`: no limit.
-  static constexpr std::int64_t all = std::numeric_limits<std::int64_t>::max();
+  static constexpr std::int64_t all = (std::numeric_limits<std::int64_t>::max)();
 
   std::int64_t keep = 3;  ///< How many good checkpoints a save leaves: at least 1, or `all`.
 };

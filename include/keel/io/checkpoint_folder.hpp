@@ -51,7 +51,7 @@ struct NamePattern {
 
   [[nodiscard]] std::string name(std::int64_t first, std::int64_t second) const {
     auto const padded = [](std::string const& number, std::size_t digits) {
-      return std::string(digits - std::min(digits, number.size()), '0') + number;
+      return std::string(digits - (std::min)(digits, number.size()), '0') + number;
     };
     return concat(before, padded(concat(first), first_digits), between,
                   padded(concat(second), second_digits), after);
@@ -222,7 +222,7 @@ inline std::string prepare_folder(Path const& folder, std::int64_t step) {
     auto numbers = checkpoint_names.match(name);
     if (auto const partial = partial_names.match(name); partial && !try_discard(folder / name))
       numbers = partial;
-    if (numbers) last = std::max(last, numbers->second);
+    if (numbers) last = (std::max)(last, numbers->second);
   }
   return checkpoint_names.name(step, last + 1);
 }

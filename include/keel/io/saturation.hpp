@@ -75,7 +75,7 @@ class Saturation {
 
     void add(std::int64_t more, std::uint32_t bits) {
       count += more;
-      largest = std::max(largest, bits);
+      largest = (std::max)(largest, bits);
     }
   };
 

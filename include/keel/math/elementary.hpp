@@ -57,7 +57,7 @@ KEEL_HD inline double cospi_unit(double x) {
   double const square = mul(angle, angle);
   double series = 1;
   for (int k = 24; k > 0; k -= 2) series = fma(-square / (k * (k + 1)), series, 1.0);
-  return max(-1.0, min(1.0, mul(angle, series)));
+  return (max)(-1.0, (min)(1.0, mul(angle, series)));
 }
 
 }  // namespace keel::math

@@ -179,30 +179,22 @@ KEEL_HD KEEL_INLINE V abs(V x) {
   return V(A::to_floats(A::bit_and(A::to_words(x.floats), A::splat_word(detail::magnitude_mask))));
 }
 
-#pragma push_macro("min")
-#pragma push_macro("max")
-#undef min
-#undef max
-
 /// The smaller, lane by lane, or `a` if either is NaN. `b` may be a float.
 template <Value V>
-KEEL_HD KEEL_INLINE V min(V a, std::type_identity_t<V> b) {
+KEEL_HD KEEL_INLINE V(min)(V a, std::type_identity_t<V> b) {
   return if_less(b, a, b, a);
 }
 
 /// The larger, lane by lane, or `a` if either is NaN. `b` may be a float.
 KEEL_DETAIL_ANY_SPACE
 template <Value V>
-KEEL_HD KEEL_INLINE V max(V a, std::type_identity_t<V> b) {
-  if constexpr (requires { V::arithmetic::max(a.floats, b.floats); }) {
-    return V(V::arithmetic::max(a.floats, b.floats));
+KEEL_HD KEEL_INLINE V(max)(V a, std::type_identity_t<V> b) {
+  if constexpr (requires { V::arithmetic::maximum(a.floats, b.floats); }) {
+    return V(V::arithmetic::maximum(a.floats, b.floats));
   } else {
     return if_less(a, b, b, a);
   }
 }
-
-#pragma pop_macro("max")
-#pragma pop_macro("min")
 
 /// -1 or 1. Zero and NaN stay as they are.
 template <Value V>

@@ -119,13 +119,13 @@ KEEL_HD KEEL_INLINE float if_less(float a, float b, float then, float otherwise)
 
 /// The smaller, or `a` if either is NaN. Unlike `std::min`, device code can call it.
 template <Real T>
-KEEL_HD constexpr T min(T a, T b) {
+KEEL_HD constexpr T(min)(T a, T b) {
   return detail::least(a, b);
 }
 
 /// The larger, or `a` if either is NaN. Unlike `std::max`, device code can call it.
 template <Real T>
-KEEL_HD constexpr T max(T a, T b) {
+KEEL_HD constexpr T(max)(T a, T b) {
   return detail::greatest(a, b);
 }
 

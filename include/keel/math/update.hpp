@@ -40,8 +40,14 @@ concept NamesMaster =
     Element<typename S::template Master<W>> || std::is_void_v<typename S::template Master<W>>;
 
 template <class S, class W>
-concept MovesWeights = NamesMaster<S, W> && requires(Access<Scalar> io, W* weights,
+concept LoadsWeights = NamesMaster<S, W> && requires(Access<Scalar> io, W* weights,
                                                      typename S::template Master<W>* master) {
+  S::load_weight(io, weights, master)();
+};
+
+template <class S, class W>
+concept MovesWeights = LoadsWeights<S, W> && requires(Access<Scalar> io, W* weights,
+                                                      typename S::template Master<W>* master) {
   S::store_weight(io, weights, master, S::load_weight(io, weights, master)(), io.load(weights),
                   RoundingRng{});
 };

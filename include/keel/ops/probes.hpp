@@ -51,7 +51,7 @@ struct FoldProbe {
 
   KEEL_HD void once() const {
     double const divisor = scale != nullptr ? *scale : 1.0;
-    slot->max_abs = math::max(slot->max_abs, record->max_abs() / divisor);
+    slot->max_abs = (math::max)(slot->max_abs, record->max_abs() / divisor);
     slot->squares += record->squares.value() / (divisor * divisor);
     slot->elements += count;
     slot->non_finite += static_cast<std::int64_t>(record->non_finite);

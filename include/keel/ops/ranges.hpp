@@ -44,7 +44,7 @@ inline std::vector<Misfit> audit_fp16(std::span<ProbeRange const> ranges, double
   detail::check_setting("the audit's margin", margin, margin >= 1, "at least 1");
   double peak_gradient = 0;
   for (ProbeRange const& range : ranges)
-    if (range.gradient) peak_gradient = std::max(peak_gradient, range.max_abs);
+    if (range.gradient) peak_gradient = (std::max)(peak_gradient, range.max_abs);
 
   std::vector<Misfit> misfits;
   for (ProbeRange const& range : ranges) {
@@ -86,10 +86,11 @@ inline std::optional<std::string> first_difference(std::span<ProbeRange const> o
                                                    double tolerance = 1e-2) {
   detail::check_setting("the tolerance", tolerance, tolerance >= 0, "at least 0");
   auto const near = [&](double a, double b) {
-    return std::max(a - b, b - a) <= tolerance * std::max(a, b);
+    return (std::max)(a - b, b - a) <= tolerance * (std::max)(a, b);
   };
   auto const find = [](std::span<ProbeRange const> list, std::string const& name) {
-    return std::find_if(list.begin(), list.end(), [&](ProbeRange const& range) { return range.name == name; });
+    return std::find_if(list.begin(), list.end(),
+                        [&](ProbeRange const& range) { return range.name == name; });
   };
   for (ProbeRange const& a : ours) {
     auto const b = find(theirs, a.name);

@@ -121,7 +121,13 @@ bool is_enabled(P const& policy) {
   } else if constexpr (requires(P copy) { copy.enabled(); }) {
     P copy = policy;
     return copy.enabled();
+  } else if constexpr (requires {
+                         { policy.enabled } -> std::convertible_to<bool>;
+                       }) {
+    return policy.enabled;
   } else {
+    static_assert(
+        !requires { &P::enabled; }, "keel: a recovery policy's `enabled` must take no argument.");
     return true;
   }
 }
@@ -129,7 +135,16 @@ bool is_enabled(P const& policy) {
 template <RecoveryPolicy P>
 SnapshotPlan snapshot_plan([[maybe_unused]] P policy) {
   SnapshotPlan plan;
-  if constexpr (requires { policy.snapshots(); }) plan = policy.snapshots();
+  if constexpr (requires { policy.snapshots(); }) {
+    plan = policy.snapshots();
+  } else if constexpr (requires { plan = policy.snapshots; }) {
+    plan = policy.snapshots;
+  } else {
+    static_assert(
+        !requires {
+          { &P::snapshots } -> NamesFunction;
+        }, "keel: a recovery policy's `snapshots` must take no argument.");
+  }
   check_at_least("SnapshotPlan.every", plan.every, 1);
   check_setting("SnapshotPlan.lr_factor", plan.lr_factor, plan.lr_factor > 0, "above 0");
   if (plan.keep != 0 && (plan.keep < 2 || plan.keep > 64))

@@ -26,6 +26,9 @@ int slots_used([[maybe_unused]] Rule rule) {
   if constexpr (requires { rule.slots_used(); }) {
     return least<int>(rule.slots_used(), Rule::slots);
   } else {
+    static_assert(
+        !requires { &Rule::slots_used; },
+        "keel: a rule's `slots_used` must be a function that takes no argument.");
     return Rule::slots;
   }
 }

@@ -50,6 +50,10 @@ KEEL_HD bool exhausted(P const& policy, typename P::State const& state) {
     typename P::State now = state;
     return copy.exhausted(now);
   } else {
+    static_assert(
+        !requires {
+          { &P::exhausted } -> NamesFunction;
+        }, "keel: a scale policy's `exhausted` must take its State.");
     return false;
   }
 }

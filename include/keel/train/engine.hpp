@@ -125,9 +125,9 @@ class Engine {
     front_->set_micro_batch(-1);
     auto& [model, records, store, passes, steps] = core().parts();
     std::vector<std::int64_t> const counts = model.comm.host_all_gather(batches);
-    detail::check_at_least("the number of evaluation batches", std::ranges::min(counts), 0);
+    detail::check_at_least("the number of evaluation batches", (std::ranges::min)(counts), 0);
     model.comm.main().zero(records.evaluation(), sizeof(detail::LossRecord));
-    for (std::int64_t i = 0, rounds = std::ranges::max(counts); i < rounds; ++i) {
+    for (std::int64_t i = 0, rounds = (std::ranges::max)(counts); i < rounds; ++i) {
       passes.begin_evaluation();
       if (i < batches) {
         Pass pass(passes, steps.loss_scale_ptr(), false);

@@ -23,12 +23,13 @@ TEST_CASE("an engine's cross-check passes under every stage and takes the step")
 
 #if !defined(__CUDACC__)
 TEST_CASE("an engine's cross-check names the element on the rank that updates it") {
-  if (keel::select_isa() == keel::Isa::scalar) return;
   auto const ranks = on_ranks(2, [](Rank& rank) {
     keel::Parameters<float> params;
     float* const grads = rank.hold(std::vector<float>(8192));
     params.add("w", rank.hold(std::vector<float>(8192)), grads, 8192);
-    keel::Engine engine{rank.backend, params, rank.comm, FaultyRule{}, keel::Zero1{}};
+    int calls = 0;
+    keel::Engine engine{rank.backend, params, rank.comm, FaultyRule{.calls = &calls},
+                        keel::Zero1{}};
     grads[5000] = 1;
     engine.begin(engine.micro_batches().at(0), 1).finish(1);
     return engine.cross_check();

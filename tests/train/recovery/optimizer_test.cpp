@@ -144,8 +144,10 @@ TEST_CASE("a rollback never undoes weights that the user has set") {
 }
 
 TEST_CASE("bad recovery settings are refused by name") {
-  check_refused([] { RescuedRun const run({.keep = 1}); }, {"Rollback.keep", "1"});
-  check_refused([] { RescuedRun const run({.lr_factor = 0}); }, {"Rollback.lr_factor", "0"});
+  check_refused([] { RescuedRun const run({.keep = 1}); },
+                {"Rollback.keep must be at least 2, but is 1"});
+  check_refused([] { RescuedRun const run({.lr_factor = 0}); },
+                {"Rollback.lr_factor must be above 0 and at most 1, but is 0"});
 }
 
 TEST_CASE("a batch that no scale mends costs no more scale with retries than without") {

@@ -116,11 +116,14 @@ TEST_CASE("a cross-check passes a sound back end and names what a faulty one get
   }
   CHECK(opt.updates() == 2);
 
-  if (std::same_as<Backend, keel::Cpu> && keel::select_isa() == keel::Isa::scalar) return;
+  int calls = 0;
+  bool const scalar = std::same_as<Backend, keel::Cpu> && keel::select_isa() == keel::Isa::scalar;
   Single<float> const model(std::vector<float>(512));
   model.grads.poke(300, 1);
-  std::vector<keel::Difference> const found =
-      Plain<float, FaultyRule>{backend(), model.params}.cross_check();
+  std::vector<keel::Difference> const found = Plain<float, FaultyRule>{
+      backend(), model.params,
+      FaultyRule{.calls =
+                     scalar ? &calls : nullptr}}.cross_check();
   REQUIRE(found.size() == 1);
   check_mentions(to_string(found[0]),
                  {"weights of 'w' at index 300 is -2", "reference has -1", "1 element"});

@@ -30,7 +30,7 @@ std::vector<std::string> all_texts(ProcessGroup<B>& comm, std::string const& min
   using Block = std::array<char, 256>;
   std::vector<std::size_t> const sizes = comm.host_all_gather(mine.size());
   std::vector<std::string> texts(sizes.size());
-  for (std::size_t at = 0, longest = std::ranges::max(sizes); at < longest; at += sizeof(Block)) {
+  for (std::size_t at = 0, longest = (std::ranges::max)(sizes); at < longest; at += sizeof(Block)) {
     Block block{};
     if (at < mine.size()) mine.copy(block.data(), block.size(), at);
     std::vector<Block> const blocks = comm.host_all_gather(block);

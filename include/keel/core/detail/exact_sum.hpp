@@ -9,13 +9,13 @@ namespace keel::detail {
 /// How a word of a record is combined with another. CUDA has an atomic counterpart.
 struct PlainCombine {
   KEEL_HD static void add(std::uint64_t& word, std::uint64_t x) { word += x; }
-  KEEL_HD static void max(std::uint64_t& word, std::uint64_t x) { word = greatest(word, x); }
+  KEEL_HD static void maximum(std::uint64_t& word, std::uint64_t x) { word = greatest(word, x); }
 };
 
 template <class C>
 concept Combine = requires(std::uint64_t& word) {
   C::add(word, word);
-  C::max(word, word);
+  C::maximum(word, word);
 };
 
 /// A sum of doubles that no order or grouping of its terms can change.

@@ -61,12 +61,12 @@ struct GradRecord {
   template <Combine C = PlainCombine>
   KEEL_HD KEEL_INLINE void add(ChunkStats chunk, Segment const& segment, std::int64_t offset) {
     if (segment.in_norm) squares.add<C>(chunk.squares);
-    C::max(peaks[static_cast<int>(segment.source_type)],
-           (std::uint64_t{chunk.peak} << 32) | ~static_cast<std::uint32_t>(segment.tensor));
+    C::maximum(peaks[static_cast<int>(segment.source_type)],
+               (std::uint64_t{chunk.peak} << 32) | ~static_cast<std::uint32_t>(segment.tensor));
     if (chunk.non_finite == 0) return;
     C::add(non_finite, chunk.non_finite);
     std::int64_t const position = segment.origin + offset + chunk.first_fault / 2;
-    C::max(first_fault.word, Fault::at(position, chunk.first_fault % 2 != 0).word);
+    C::maximum(first_fault.word, Fault::at(position, chunk.first_fault % 2 != 0).word);
   }
 
   /// The number of independent parts that `merge_part` takes.
@@ -78,10 +78,10 @@ struct GradRecord {
     if (part < ExactSum::digit_count) {
       C::add(squares.digits[part], other.squares.digits[part]);
     } else if (int const format = part - ExactSum::digit_count; format < formats) {
-      C::max(peaks[format], other.peaks[format]);
+      C::maximum(peaks[format], other.peaks[format]);
     } else {
       C::add(non_finite, other.non_finite);
-      C::max(first_fault.word, other.first_fault.word);
+      C::maximum(first_fault.word, other.first_fault.word);
     }
   }
 
@@ -140,8 +140,8 @@ struct ElementSummary {
     C::add(saturated, other.saturated);
     C::add(rejected, other.rejected);
     C::add(checksum, other.checksum);
-    C::max(first_rejected.word, other.first_rejected.word);
-    C::max(peak.word, other.peak.word);
+    C::maximum(first_rejected.word, other.first_rejected.word);
+    C::maximum(peak.word, other.peak.word);
   }
 };
 

@@ -77,7 +77,7 @@ struct AtomicCombine {
   __device__ static void add(std::uint64_t& word, std::uint64_t x) {
     if (x != 0) atomicAdd(reinterpret_cast<unsigned long long*>(&word), x);
   }
-  __device__ static void max(std::uint64_t& word, std::uint64_t x) {
+  __device__ static void maximum(std::uint64_t& word, std::uint64_t x) {
     if (x != 0) atomicMax(reinterpret_cast<unsigned long long*>(&word), x);
   }
 };

@@ -75,7 +75,7 @@ class ArchiveReader {
       write_weights(state_, slice, archived_row(array, slice, 0));
       for (int slot = 0; slot < state_.slots_of(slice.tensor); ++slot)
         write_array(state_, slice, slice.slots[static_cast<std::size_t>(slot)],
-                     archived_row(array, slice, 1 + slot));
+                    archived_row(array, slice, 1 + slot));
     }
     state_.set_counters(counters_);
     state_.set_steps(steps_);
@@ -107,7 +107,7 @@ class ArchiveReader {
         refuse("this archive has no state for '", name, "'");
       auto const own = counters_.find("rule.kind of " + name);
       std::string const& rule = own != counters_.end() ? own->second : counters_["rule.kind"];
-      if (rule != state_.rule_kind(slice.tensor)) {
+      if (!state_.groups().of(slice.tensor).is_kind(rule)) {
         refuse("this archive holds the state of ", rule, ", not of ",
                state_.rule_kind(slice.tensor), ", for '", name, "'");
       }

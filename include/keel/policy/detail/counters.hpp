@@ -73,6 +73,10 @@ void visit_fields(State& state, F&& field) {
   if constexpr (requires { state.fields(field); }) {
     state.fields(field);
   } else if constexpr (!std::is_empty_v<State>) {
+    static_assert(
+        !requires {
+          { &State::fields } -> NamesFunction;
+        }, "keel: a State's `fields` must take any keel::FieldVisitor.");
     auto const bytes = std::as_writable_bytes(std::span(&state, 1));
     for (std::size_t at = 0; at < bytes.size(); at += 8) {
       std::size_t const size = least<std::size_t>(8, bytes.size() - at);

@@ -3,6 +3,7 @@
 #include <concepts>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <typeinfo>
 
 #include <keel/policy/settings.hpp>
@@ -10,13 +11,29 @@
 // The optional members that any policy may have. One that is not const is called on a copy.
 namespace keel::detail {
 
+template <class>
+inline constexpr bool never = false;
+
+/// Whether `&P::member` names a function. One that cannot be called as documented is an error.
+template <class Pointer>
+concept NamesFunction = std::is_member_function_pointer_v<Pointer> ||
+                        std::is_function_v<std::remove_pointer_t<Pointer>>;
+
 template <std::destructible P>
 constexpr void validate(P const& policy) {
-  if constexpr (requires { policy.validate(); }) {
-    policy.validate();
-  } else if constexpr (requires(P copy) { copy.validate(); }) {
-    P copy = policy;
-    copy.validate();
+  constexpr bool is_const = requires { policy.validate(); };
+  if constexpr (is_const || requires(P copy) { copy.validate(); }) {
+    std::conditional_t<is_const, P const&, P> own = policy;
+    if constexpr (std::same_as<decltype(own.validate()), bool>) {
+      if (!own.validate()) refuse("validate() returned false for ", typeid(P).name());
+    } else {
+      own.validate();
+    }
+  } else {
+    static_assert(
+        !requires {
+          { &P::validate } -> NamesFunction;
+        }, "keel: a policy's `validate` must take no argument.");
   }
 }
 
@@ -26,6 +43,10 @@ std::string kind_name([[maybe_unused]] P policy) {
   if constexpr (requires { std::string(policy.name()); }) {
     return std::string(policy.name());
   } else {
+    static_assert(
+        !requires {
+          { &P::name } -> NamesFunction;
+        }, "keel: a policy's `name` must take no argument and return text.");
     return typeid(P).name();
   }
 }
@@ -37,6 +58,10 @@ std::string describe(P policy) {
     std::string const text(policy.describe());
     return text.ends_with('\n') ? text : text + '\n';
   } else {
+    static_assert(
+        !requires {
+          { &P::describe } -> NamesFunction;
+        }, "keel: a policy's `describe` must take no argument and return text.");
     return concat("the policy ", kind_name(policy), "\n");
   }
 }

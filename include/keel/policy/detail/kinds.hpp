@@ -8,6 +8,7 @@
 #include <keel/core/communicator.hpp>
 #include <keel/policy/batch_size.hpp>
 #include <keel/policy/clip.hpp>
+#include <keel/policy/detail/near_miss.hpp>
 #include <keel/policy/detector.hpp>
 #include <keel/policy/options.hpp>
 #include <keel/policy/recovery.hpp>
@@ -92,17 +93,15 @@ auto communicator_for(Args const&... args) {
 // A class of its own, so that the compiler's message shows the type at fault.
 template <class P>
 struct CheckKind : std::true_type {
-  static_assert(
-      kind_of<P>() != Kind::none,
-      "keel: this type is no policy. Pass an UpdateRule, ScalePolicy, OverflowDetector, "
-      "ClipPolicy, Schedule, StatePolicy, ShardingStrategy, BatchSizePolicy, "
-      "RecoveryPolicy, communicator, Probing, Options or Group. If it is meant to be one, "
-      "static_assert that concept on it to see what it lacks.");
   static_assert(UpdateRule<P> + ScalePolicy<P> + OverflowDetector<P> + ClipPolicy<P> +
                         Schedule<P> <=
                     1,
                 "keel: this type is a policy of two kinds. Split it into one type for each.");
 };
+
+template <class P>
+  requires(kind_of<P>() == Kind::none)
+struct CheckKind<P> : std::bool_constant<std::is_void_v<decltype(explain_near_miss<P>())>> {};
 
 // Packs are checked by static_assert, not by constraint, to fail with a sentence.
 template <class... Ps>

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <typeinfo>
 #include <vector>
 
 #include <keel/policy/detail/counters.hpp>
@@ -49,15 +50,17 @@ PolicyProgress<D> load_progress(D const& policies, Counters const& saved,
        {run.attempts, run.updates, run.skips, run.skips_in_a_row, run.retries, run.rollbacks})
     check_counter("a count of steps", count);
   check_setting("the saved cut of the rate", run.rate_cut, run.rate_cut > 0, "above 0");
-  auto const take = [&](std::string const& role, std::string const& kind, auto& state) {
+  auto const take = [&](std::string const& role, auto const& policy, auto& state) {
+    std::string const kind = kind_name(policy);
     auto const found = saved.find(role + ".kind");
     if (found == saved.end()) return;
-    if (found->second == kind) return visit_fields(state, ReadFields{saved, role + '.'});
+    if (found->second == kind || found->second == typeid(policy).name())
+      return visit_fields(state, ReadFields{saved, role + '.'});
     notes.push_back(concat("the ", role, " policy was ", found->second, " and is now ", kind,
                            ", so it starts fresh"));
   };
-  take("scale", kind_name(policies.scale), progress.scale);
-  take("detector", kind_name(policies.detector), progress.detector);
+  take("scale", policies.scale, progress.scale);
+  take("detector", policies.detector, progress.detector);
   run.loss_scale = progress.follow_scale(policies);
   return progress;
 }

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <cstddef>
-#include <cstring>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <typeinfo>
 #include <vector>
 
 #include <keel/math/detail/step/state_format.hpp>
@@ -31,6 +31,12 @@ struct GroupSettings {
   std::string bytes;        ///< The rule itself.
   std::string kind;         ///< What its slots mean.
   std::string description;  ///< A line for each setting.
+  char const* type_name = "";
+
+  /// A rule that has gained a `name()` still owns the slots that were saved without one.
+  [[nodiscard]] bool is_kind(std::string_view saved) const {
+    return saved == kind || saved == type_name;
+  }
 
   /// Refuses a rule that its own `validate()` refuses.
   template <UpdateRule Rule>
@@ -48,7 +54,8 @@ struct GroupSettings {
             sizeof(typename Rule::Coefficients),
             object_bytes(rule),
             kind_name(rule),
-            describe(rule)};
+            describe(rule),
+            typeid(Rule).name()};
   }
 };
 

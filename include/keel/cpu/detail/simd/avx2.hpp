@@ -71,7 +71,7 @@ struct Avx2 {
   }
 
   /// Assembly, because fast-math may swap the intrinsic's operands, and with them a NaN's fate.
-  KEEL_AVX2 static V max(V a, V b) {
+  KEEL_AVX2 static V maximum(V a, V b) {
     __m256 larger;
     asm("vmaxps {%1, %2, %0|%0, %2, %1}" : "=x"(larger) : "x"(in(a)), "x"(in(b)));
     return out(larger);

@@ -70,7 +70,7 @@ struct Avx512 {
   }
 
   /// Assembly, because fast-math may swap the intrinsic's operands, and with them a NaN's fate.
-  KEEL_AVX512 static V max(V a, V b) {
+  KEEL_AVX512 static V maximum(V a, V b) {
     __m512 larger;
     asm("vmaxps {%1, %2, %0|%0, %2, %1}" : "=v"(larger) : "v"(in(a)), "v"(in(b)));
     return out(larger);

@@ -100,7 +100,7 @@ class LaneColumns {
  private:
   __device__ KEEL_INLINE void add(int column, std::uint32_t magnitude) {
     asm("fma.rn.f32 %0, %1, %1, %0;" : "+f"(sums_.lane[column]) : "r"(magnitude));
-    peak_ = max(peak_, magnitude);
+    peak_ = (max)(peak_, magnitude);
   }
 
   template <int First, int Count>

@@ -54,7 +54,8 @@ class CheckpointReader {
       values.resize(static_cast<std::size_t>(part.count));
       decode(transfer.from.dtype, bytes, std::span(values));
       if (transfer.slot != ArrayKey::weights)
-        return write_array(state_, part, part.slots[static_cast<std::size_t>(transfer.slot)], values);
+        return write_array(state_, part, part.slots[static_cast<std::size_t>(transfer.slot)],
+                           values);
       write_weights(state_, part, values);
       saturation.add(part.tensor, values);
     });
@@ -96,8 +97,9 @@ class CheckpointReader {
       if (!key || found == wanted_.end()) continue;
       require_floats(path_ / shard.file, entry.name, entry.dtype);
       for (TensorSlice const* const slice : found->second) {
-        std::int64_t const begin = std::max(key->offset, slice->offset);
-        std::int64_t const end = std::min(key->offset + entry.count, slice->offset + slice->count);
+        std::int64_t const begin = (std::max)(key->offset, slice->offset);
+        std::int64_t const end =
+            (std::min)(key->offset + entry.count, slice->offset + slice->count);
         if (begin >= end || key->slot >= saved_slots(slice->tensor)) continue;
         visit.transfers.push_back({entry, begin - key->offset,
                                    slice->part(begin - slice->offset, end - begin), key->slot});

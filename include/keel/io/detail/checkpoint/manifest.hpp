@@ -181,7 +181,7 @@ inline Manifest parse_manifest(Path const& path, std::string_view text) {
   std::int64_t const version = all["version"].count();
   std::string const other = concat("has format version ", version, ", but this release of keel ",
                                    "reads only version ", format_version);
-  if (!text.starts_with(seal_of(text.substr(std::min(seal_bytes, text.size()))))) {
+  if (!text.starts_with(seal_of(text.substr((std::min)(seal_bytes, text.size()))))) {
     refuse(quote(path), " does not match its checksum",
            version == format_version ? "" : ", and " + other);
   }

@@ -129,7 +129,7 @@ class Match {
       SavedTensor const& saved = *sources[i].saved;
       Tensor const& tensor = state.tensors().all()[i];
       std::string const& was = saved.rule.empty() ? usual : saved.rule;
-      bool const same_rule = was == state.rule_kind(i);
+      bool const same_rule = state.groups().of(i).is_kind(was);
       sources[i].has_state = same_rule && saved.slots == state.slots_of(i);
       trained += tensor.options.frozen ? 0 : 1;
       if (!same_rule && !tensor.options.frozen) {

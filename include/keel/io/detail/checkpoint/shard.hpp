@@ -71,7 +71,7 @@ inline SavedShard write_shard(Path const& path, std::vector<Entry> entries,
     Entry const& entry = entries[i];
     std::int64_t const block = block_of(entry);
     for (std::int64_t first = 0; first < entry.count; first += block) {
-      auto const bytes = source(i - 1, first, std::min(block, entry.count - first));
+      auto const bytes = source(i - 1, first, (std::min)(block, entry.count - first));
       std::uint64_t const hash = hash_of(bytes);
       head.append(reinterpret_cast<char const*>(&hash), sizeof hash);
       file.write(entry.position + first / block * block_bytes, bytes);
@@ -132,7 +132,7 @@ class BlockReader {
     while (begin < end) {
       std::int64_t const skip = begin % entry.block_bytes;
       fetch(entry, begin - skip);
-      std::int64_t const size = std::min(std::ssize(block_) - skip, end - begin);
+      std::int64_t const size = (std::min)(std::ssize(block_) - skip, end - begin);
       take({block_.data() + skip, static_cast<std::size_t>(size)});
       begin += size;
     }
@@ -142,7 +142,7 @@ class BlockReader {
   void fetch(CheckedEntry const& entry, std::int64_t start) {
     std::int64_t const position = entry.position + start;
     if (std::exchange(held_, -1) != position) {
-      block_.resize(static_cast<std::size_t>(std::min(entry.block_bytes, entry.bytes - start)));
+      block_.resize(static_cast<std::size_t>((std::min)(entry.block_bytes, entry.bytes - start)));
       file_.read(position, block_);
       if (hash_of(block_) != entry.checksums[static_cast<std::size_t>(start / entry.block_bytes)]) {
         refuse_entry(file_.path(), entry.name, "does not match its checksum in the ", block_.size(),

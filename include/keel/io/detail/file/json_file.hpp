@@ -49,7 +49,7 @@ inline std::string require_utf8(std::string name) {
 inline std::string some_of(std::vector<std::string> const& names) {
   constexpr std::size_t shown = 5;
   std::string text;
-  for (std::size_t i = 0; i < std::min(names.size(), shown); ++i)
+  for (std::size_t i = 0; i < (std::min)(names.size(), shown); ++i)
     text += concat(i > 0 ? ", " : "", excerpt(names[i]));
   return names.size() > shown ? concat(text, " and ", names.size() - shown, " more") : text;
 }
@@ -151,7 +151,7 @@ class JsonView {
   }
 
   [[nodiscard]] std::int64_t count(
-      std::int64_t most = std::numeric_limits<std::int64_t>::max()) const {
+      std::int64_t most = (std::numeric_limits<std::int64_t>::max)()) const {
     if (!value_->is_number_unsigned() || std::cmp_greater(value_->get<std::uint64_t>(), most))
       require(false, concat("a whole number from 0 to ", most));
     return value_->get<std::int64_t>();

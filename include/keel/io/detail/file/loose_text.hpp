@@ -76,7 +76,7 @@ class StrictJson {
     if (c == ' ' || c == '\t' || c == '\n' || c == '\r') return 1;
     if (rest.starts_with("\xc2\xa0")) return 2;
     if (c == '#' || rest.starts_with("//"))
-      return std::min(rest.find_first_of("\r\n"), rest.size());
+      return (std::min)(rest.find_first_of("\r\n"), rest.size());
     if (!rest.starts_with("/*")) return 0;
     std::size_t const end = rest.find("*/", 2);
     if (end == std::string_view::npos) refuse(place_in(loose_, at), ": this comment never ends");

@@ -106,7 +106,7 @@ class HeaderParser {
   }
 
   bool number_unsigned(std::uint64_t value) {
-    if (state_ != State::list || value > std::numeric_limits<std::int64_t>::max()) {
+    if (state_ != State::list || value > (std::numeric_limits<std::int64_t>::max)()) {
       misplaced("the number " + std::to_string(value));
     }
     if (list_->size() == max_tensor_rank) {

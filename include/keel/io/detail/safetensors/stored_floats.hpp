@@ -54,7 +54,7 @@ inline float float8_value(std::string_view dtype, int code) {
   int const bias = (64 >> width) - (fnuz ? 0 : 1);
   int const exponent = (code & 0x7f) >> width;
   int const digits = (code & ((1 << width) - 1)) | (exponent > 0 ? 1 << width : 0);
-  float const size = std::ldexp(static_cast<float>(digits), std::max(exponent, 1) - bias - width);
+  float const size = std::ldexp(static_cast<float>(digits), (std::max)(exponent, 1) - bias - width);
   return code >= 0x80 ? -size : size;
 }
 
@@ -107,7 +107,7 @@ inline bool all_fit(DType type, std::span<float const> values) {
   };
   while (values.size() >= row.size()) add(row.size());
   if (!values.empty()) add(values.size());
-  return std::ranges::max(borrows) <= magnitude_mask;
+  return (std::ranges::max)(borrows) <= magnitude_mask;
 }
 
 }  // namespace keel::detail::disk

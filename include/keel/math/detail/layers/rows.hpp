@@ -54,13 +54,13 @@ struct Reductions {
 
   template <math::Value V>
   KEEL_HD KEEL_INLINE static V combine(int k, V a, V b) {
-    return k < Sums ? a + b : math::max(a, b);
+    return k < Sums ? a + b : (math::max)(a, b);
   }
 
   /// Combines with the identity.
   template <math::Value V>
   KEEL_HD KEEL_INLINE static V first(int k, V x) {
-    return k < Sums ? x : math::max(V(lowest_float), x);
+    return k < Sums ? x : (math::max)(V(lowest_float), x);
   }
 
   /// The sign of a zero is all that still depends on the path.

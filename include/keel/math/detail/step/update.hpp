@@ -136,7 +136,7 @@ struct UpdateBody {
     }
     auto const limit = bit_cast<float>(std::uint32_t{weight_limit});
     if (magnitude_bits(next.weight.floats.lane[0]) > weight_limit) ++summary.saturated;
-    store(io, next, math::max(math::min(next.weight, limit), -limit));
+    store(io, next, (math::max)((math::min)(next.weight, limit), -limit));
   }
 
  private:

@@ -39,7 +39,7 @@ class RecoveryRunner {
   /// Collective. For ranks that may set their weights alone: if one has, all drop their snapshots.
   void agree_on_loads(ProcessGroup<B>& comm) const {
     if (plan_.keep == 0) return;
-    if (std::ranges::max(comm.host_all_gather(step_.loads() - loads_)) > 0) step_.note_load();
+    if ((std::ranges::max)(comm.host_all_gather(step_.loads() - loads_)) > 0) step_.note_load();
   }
 
   /// Snapshots from before the user last set the state would undo that, so they are dropped.

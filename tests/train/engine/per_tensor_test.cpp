@@ -1,0 +1,116 @@
+#include <cmath>
+
+#include "support/grouped_run.hpp"
+#include "support/model.hpp"
+
+namespace test {
+namespace {
+
+/// One of a `GroupedRun`'s tensors after some steps, in an optimizer that has only its rule.
+template <keel::UpdateRule Rule>
+std::vector<float> stepped_alone(Rule const& rule, std::size_t tensor, int steps) {
+  Single<half> const model(GroupedRun::first_values(tensor));
+  Plain<half, Rule> opt{backend(), model.params, rule};
+  for (int step = 0; step < steps; ++step) {
+    model.grads.set(GroupedRun::gradient(tensor, step));
+    opt.step();
+  }
+  return opt.master("w");
+}
+
+double distance_between(std::vector<float> const& a, std::vector<float> const& b) {
+  double squares = 0;
+  for (std::size_t i = 0; i < a.size(); ++i) squares += std::pow(double{a[i]} - b[i], 2);
+  return std::sqrt(squares);
+}
+
+}  // namespace
+
+TEST_CASE("rules mix in an engine under every strategy, and each tensor's figures follow") {
+  std::vector<std::vector<float>> const expected{stepped_alone(GroupedRun::adam, 0, 2),
+                                                 stepped_alone(GroupedRun::lion, 1, 2),
+                                                 stepped_alone(GroupedRun::adam, 2, 2)};
+  double const moved = distance_between(expected[1], stepped_alone(GroupedRun::lion, 1, 1));
+  Array<half> const last_gradient(GroupedRun::gradient(1, 1));
+  keel::GradStats const stats =
+      keel::grad_stats(backend(), last_gradient.data(), last_gradient.size());
+
+  struct Figures {
+    std::vector<std::vector<float>> masters;
+    keel::TensorNorms norms;
+    keel::GradStats clean;
+    keel::GradStats spoiled;
+  };
+  std::vector<keel::TensorNorms> all_norms;
+  for (keel::Sharding const& sharding : strategies()) {
+    INFO(describe(sharding));
+    for (Figures const& seen : on_ranks(2, [&](Rank& rank) {
+           GroupedRun run(rank, sharding);
+           run.step();
+           run.engine.track_norms();
+           run.step();
+           Figures figures{{}, run.engine.norms().at(1), run.engine.grad_stats("matrix"), {}};
+           run.step("gain");
+           figures.spoiled = run.engine.grad_stats("gain");
+           for (char const* name : GroupedRun::names)
+             figures.masters.push_back(run.engine.master(name));
+           return figures;
+         })) {
+      CHECK((seen.masters == expected));
+      CHECK(seen.norms.name == "matrix");
+      check_near(seen.norms.update, moved, 5e-6);
+      check_near(seen.norms.weight, distance_between(expected[1], std::vector<float>(40001)), 5e-6);
+      all_norms.push_back(seen.norms);
+      CHECK(seen.norms.update == all_norms[0].update);
+      CHECK(seen.norms.weight == all_norms[0].weight);
+      check_near(seen.clean.norm, stats.norm, 5e-6);
+      CHECK(seen.clean.max_abs == stats.max_abs);
+      CHECK(seen.spoiled.non_finite == 1);
+      CHECK(seen.spoiled.first_non_finite == 70);
+    }
+  }
+}
+
+TEST_CASE("an engine leaves alone a tensor that has no gradient, whatever is written for it") {
+  std::vector<half> const first = GroupedRun::first_values(1);
+  for (keel::Sharding const& sharding : strategies()) {
+    if (sharding.stage == 2) continue;
+    INFO(describe(sharding));
+    auto const masters = on_ranks(2, [&](Rank& rank) {
+      GroupedRun run(rank, sharding);
+      run.engine.set_has_gradient("matrix", false);
+      run.step("matrix");
+      std::vector seen{run.engine.master("matrix"), run.engine.master("plain")};
+      run.engine.set_has_gradient("matrix", true);
+      run.step();
+      seen.push_back(run.engine.master("matrix"));
+      return seen;
+    })[1];
+    CHECK((masters[0] == std::vector<float>(first.begin(), first.end())));
+    CHECK((masters[1] == stepped_alone(GroupedRun::adam, 0, 1)));
+    CHECK((masters[2] != masters[0]));
+  }
+}
+
+TEST_CASE("an engine refreshes one master from rank 0, and keeps the others' low bits") {
+  for (keel::Sharding const& sharding : strategies(1)) {
+    if (sharding.reduction != keel::Reduction::ordered) continue;
+    INFO(describe(sharding));
+    auto const seen = on_ranks(2, [&](Rank& rank) {
+      GroupedRun run(rank, sharding);
+      run.step();
+      rank.write(run.borrowed[2], std::vector<half>(77, static_cast<float>(3 + rank.number)));
+      run.engine.refresh_master("gain");
+      return std::vector{run.engine.master("gain"), rank.read(run.borrowed[2], 77),
+                         run.engine.master("plain")};
+    })[1];
+    CHECK(seen[0] == std::vector<float>(77, 3));
+    CHECK(seen[1] == seen[0]);
+    CHECK((seen[2] == stepped_alone(GroupedRun::adam, 0, 1)));
+  }
+  auto const errors = errors_on_ranks(
+      1, [](Rank& rank) { GroupedRun(rank, {.stage = 2}).engine.refresh_master("gain"); });
+  check_mentions(errors[0], {"'gain' is declared"});
+}
+
+}  // namespace test
