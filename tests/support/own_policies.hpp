@@ -51,7 +51,7 @@ struct CompensatedState {
   }
 };
 static_assert(keel::StatePolicy<CompensatedState>);
-// [state]
+// [end]
 
 struct HeavyBall {
   double lr = 0.125;
@@ -109,7 +109,7 @@ struct FixedClip {
     return factor;
   }
 };
-// [describe]
+// [end]
 
 /// Halves the rate in every other update.
 struct Alternating {
@@ -142,7 +142,7 @@ struct SmallBuckets {
   static constexpr std::int64_t bucket_elements = 32768;
   static constexpr std::int64_t digest_every = 0;
 };
-// [sharding]
+// [end]
 
 /// Goes back to the last snapshot at a loss spike.
 struct UndoSpikes {

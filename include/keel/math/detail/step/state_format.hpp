@@ -50,8 +50,9 @@ struct CodecOf {
   static void encode(std::span<float const> values, void* weights, void* master) {
     for (Access<Scalar> io{0}; float const value : values) {
       if (math::is_finite(value)) {
-        State::store_weight(io, static_cast<W*>(weights), static_cast<Master*>(master), value,
-                            saturated(value, dtype_of<W>), RoundingRng{});
+        State::store_weight(io, static_cast<W*>(weights), static_cast<Master*>(master),
+                            Lanes<Scalar>(value), Lanes<Scalar>(saturated(value, dtype_of<W>)),
+                            RoundingRng{});
       } else {
         io.store(static_cast<W*>(weights), value);
         io.store(static_cast<Master*>(master), 0.0F);
