@@ -1,49 +1,66 @@
-"""Times the compiling of a first program, beside files that use only the libraries under it."""
+"""Times the compiling of first programs, and of the same at another commit if one is named."""
 
+import argparse
+import resource
 import shutil
 import statistics
 import subprocess
-import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-PROGRAM = Path(__file__).with_name("first_program.cpp").read_text()
+OPTIMIZER = Path(__file__).with_name("first_program.cpp").read_text()
+ENGINE = Path(__file__).with_name("first_engine.cpp").read_text()
 THRUST = """#include <cub/cub.cuh>
 #include <thrust/device_vector.h>
 float first() { return thrust::device_vector<float>(1000, 1)[0]; }
 """
-STANDARD = (
-    "algorithm chrono functional map memory_resource ostream ranges span string variant vector"
+CLIPS = ("NoClip", "AnyClip")
+MORE_ENGINES = ENGINE + "".join(
+    ENGINE.replace("one_update", f"with_{clip}").replace("ClipNorm", clip) for clip in CLIPS
 )
-HOST = "".join(f"#include <{name}>\n" for name in STANDARD.split())
 CXX = ["c++", "-fopenmp"]
 NVCC = ["nvcc", "-x", "cu", "-arch=sm_80", "-Xcompiler=-fopenmp"]
 CASES = {
-    "standard headers alone": (CXX, HOST),
-    "CPU, optimizer.hpp": (CXX, PROGRAM),
-    "CPU, keel.hpp": (CXX, PROGRAM.replace("optimizer.hpp", "keel.hpp")),
+    "CPU, an optimizer": (CXX, OPTIMIZER),
+    "CPU, an engine": (CXX, ENGINE),
+    "CPU, three engines": (CXX, MORE_ENGINES),
+    "CUDA, an optimizer": (NVCC, OPTIMIZER),
+    "CUDA, an engine": (NVCC, ENGINE),
+    "CUDA, three engines": (NVCC, MORE_ENGINES),
     "CUB and a Thrust vector": (NVCC, THRUST),
-    "CUDA, optimizer.cuh": (NVCC, PROGRAM),
-    "CUDA, keel.cuh": (NVCC, PROGRAM.replace("optimizer.cuh", "keel.cuh")),
 }
+RUNS = 3
 
 
-def seconds(compiler: list[str], text: str, level: str) -> float:
+def seconds(compiler: list[str], text: str, include: Path) -> float:
     with TemporaryDirectory() as folder:
         source = Path(folder, "program.cpp")
         source.write_text(text)
-        flags = ["-std=c++20", level, "-Iinclude", "-c", "-o", f"{folder}/program.o"]
-        start = time.perf_counter()
+        flags = ["-std=c++20", "-O2", f"-I{include}", "-c", "-o", f"{folder}/program.o"]
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
         subprocess.run([*compiler, *flags, source], check=True)
-        return time.perf_counter() - start
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
 def main() -> None:
-    print(f"{'Seconds, median of 3':26}{'-O0':>6}{'-O2':>6}")
-    for name, (compiler, text) in CASES.items():
-        if shutil.which(compiler[0]):
-            runs = [[seconds(compiler, text, level) for _ in range(3)] for level in ("-O0", "-O2")]
-            print(f"{name:26}" + "".join(f"{statistics.median(times):6.1f}" for times in runs))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("commit", nargs="?")
+    commit = parser.parse_args().commit
+    with TemporaryDirectory() as other:
+        trees = [Path("include")]
+        if commit:
+            archive = subprocess.check_output(["git", "archive", commit, "include"])
+            subprocess.run(["tar", "-x", "-C", other], input=archive, check=True)
+            trees.append(Path(other, "include"))
+        print(f"Processor seconds at -O2, median of {RUNS}:", *filter(None, ["now", commit]))
+        for name, (compiler, text) in CASES.items():
+            if not shutil.which(compiler[0]):
+                continue
+            runs = [[seconds(compiler, text, tree) for tree in trees] for _ in range(RUNS)]
+            times = [statistics.median(column) for column in zip(*runs, strict=True)]
+            ratio = f"  ratio {times[0] / times[1]:.2f}" if commit else ""
+            print(f"{name:26}" + "".join(f"{time:6.1f}" for time in times) + ratio, flush=True)
 
 
 if __name__ == "__main__":

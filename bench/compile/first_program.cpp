@@ -1,7 +1,11 @@
 // The least that a user compiles: one optimizer and one step.
 
 #if defined(__CUDACC__)
+#if __has_include(<keel/cuda_optimizer.cuh>)  // It is also built against older commits.
+#include <keel/cuda_optimizer.cuh>
+#else
 #include <keel/optimizer.cuh>
+#endif
 using Backend = keel::Cuda;
 #else
 #include <keel/optimizer.hpp>

@@ -31,6 +31,20 @@ int64_t valid_tokens(keel::MicroBatch const& batch);
 void train_one_step(keel::RunRef engine);
 void log(keel::StepReport const& report);
 
+inline void mix_rules(keel::Parameters<half> const& params) {
+  // [rules]
+  keel::Optimizer opt{keel::Cpu{}, params, keel::AdamW{},
+                      keel::Group{"matrices", keel::Lion{.lr = 1e-4}}};
+  // [end]
+
+  // [norms]
+  opt.track_norms();
+  opt.step();
+  for (keel::TensorNorms const& tensor : opt.norms())
+    std::cout << tensor.name << ": " << tensor.update / tensor.weight << '\n';
+  // [end]
+}
+
 inline void spell_the_type(keel::Parameters<half> const& params) {
   // [type]
   using Opt = keel::Optimizer<keel::Cpu, keel::half, keel::AdamW, keel::DynamicScale>;

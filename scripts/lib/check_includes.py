@@ -26,6 +26,7 @@ UMBRELLAS = {
     "keel/layers.hpp": FOREIGN + "|cuda|cub/|thrust/|nvtx",
     "keel/keel.cuh": FOREIGN,
     "keel/optimizer.cuh": FOREIGN + "|keel/train/engine",
+    "keel/cuda_optimizer.cuh": FOREIGN + "|keel/train/engine|intrin|arm_neon|cub/",
     "keel/layers.cuh": FOREIGN,
 }
 Graph = dict[str, list[str]]

@@ -19,7 +19,7 @@ from doc_code import slug
 # patterns for the headers, under keel/, whose other names it takes. The first match counts.
 SUBJECTS = {
     "Optimizer": {
-        "Optimizer": "Optimizer Options Group Number train/optimizer.* train/step.*",
+        "Optimizer": "Optimizer Options Group Number train/basic_optimizer.* train/step.*",
         "Tensors": "Parameters core/parameters.* core/shape.*",
         "Reports and errors": "StepReport core/cause.* core/report.* core/explain.*",
     },
@@ -39,10 +39,10 @@ SUBJECTS = {
         "Loss scales": "policy/scale.* policy/*_scale.* policy/peer_scales.*",
         "Clipping": "policy/clip.* AnyClip",
         "Schedules": "policy/schedule.* policy/peer_schedules.* AnySchedule",
-        "Storing state": "StatePolicy policy/state.* RandomBits math/rounding.*",
+        "Storing state": "StatePolicy policy/state.* ElementAccess RandomBits math/rounding.*",
     },
     "Writing policies": {
-        "Facts and fields": "policy/facts.*",
+        "Facts and fields": "policy/facts.* policy/settings.*",
         "Arithmetic": "math/lanes.* math/scalar.* math/elementary.*",
     },
     "Diagnosis and recovery": {
