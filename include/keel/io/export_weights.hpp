@@ -83,7 +83,7 @@ class WeightsWriter {
   }
 
   Json own_entries() {
-    shares_ = state_.slices();
+    slices_ = state_.slices();
     Json list = Json::array();
     for (Tensor const& tensor : state_.tensors().all()) {
       names_.push_back(options_.prefix +
@@ -119,7 +119,7 @@ class WeightsWriter {
   void send() {
     int const rank = state_.rank();
     std::vector<float> values;
-    for (TensorSlice const& slice : shares_) {
+    for (TensorSlice const& slice : slices_) {
       bool const common = slice.everywhere && !state_.ranks_differ();
       if ((common && rank != 0) || !exports(state_.tensors().all()[slice.tensor])) continue;
       slice.for_each_part([&](TensorSlice const& part) {
@@ -128,7 +128,8 @@ class WeightsWriter {
           values.resize(static_cast<std::size_t>(part.count));
           // Rounding a master again could break a tie the other way than the model's weight did.
           bool const as_stored = part.codec && options_.dtype == part.weights.type;
-          as_stored ? read_array(state_, part, part.weights, values) : read_weights(state_, part, values);
+          as_stored ? read_array(state_, part, part.weights, values)
+                    : read_weights(state_, part, values);
           check_range(part, values);
           auto const bytes = encode(options_.dtype, values);
           label = {positions_.at(names_[part.tensor]) + part.offset * size_of(options_.dtype),
@@ -171,7 +172,7 @@ class WeightsWriter {
 
   RunState& state_;
   ExportOptions const& options_;
-  std::vector<TensorSlice> shares_;
+  std::vector<TensorSlice> slices_;
   std::vector<std::string> names_;
   std::map<std::string, std::int64_t> positions_;
   std::unique_ptr<File> file_;  ///< On rank 0.

@@ -64,6 +64,7 @@ class Optimizer {
   /// Enqueues a step. It neither blocks nor allocates, so a CUDA graph can capture it; a loss given
   /// by value is then the same in every replay, so give it by pointer. With a recovery policy
   /// it waits, and cannot be captured.
+  /// @throws std::invalid_argument for a loss that the back end cannot read.
   void step_async(Number loss = {}) {
     loss.check(core().device(), "the loss");
     front_->step([&](bool wait) {
@@ -74,6 +75,7 @@ class Optimizer {
 
   /// Takes a step, and takes it also on a host copy with one thread and no SIMD. Lists what differs
   /// by as much as a bit, which should be nothing. Slow, and needs the memory for that copy.
+  /// @throws std::invalid_argument as `step_async` does.
   [[nodiscard]] std::vector<Difference> cross_check(Number loss = {})
     requires(!shared)
   {
@@ -116,6 +118,8 @@ class Optimizer {
 
   /// Replaces the rule's `lr` from the next step on. Groups keep their proportion to it, and the
   /// schedule still multiplies it. A pointer is read by every later step, and must outlive them.
+  /// @throws std::invalid_argument for a rate that is negative or not finite, or if the optimizer's
+  /// own `lr` is 0 and a group's is not.
   void set_lr(Number lr) {
     lr.check(core().device(), "set_lr's rate");
     core().step().set_rate(lr);
@@ -135,6 +139,8 @@ class Optimizer {
 
   /// Says whether a tensor takes part in the following steps. One that does not is left alone: no
   /// decay, no change to its slots or step count, and its gradient is neither read nor cleared.
+  /// @throws std::invalid_argument for a tensor that is unknown or frozen, or is to take part with
+  /// no gradient buffer.
   void set_has_gradient(std::string_view name, bool present) {
     detail::Tensor const& tensor = tensors().all()[tensors().index_of(name)];
     check_can_take_part(tensor, present);
@@ -144,6 +150,8 @@ class Optimizer {
   /// Takes the addresses of `params`, which must otherwise equal the first list, and keeps all
   /// state. Weights with no fp32 master must have been copied there. Tensors take part if they now
   /// have a gradient. May wait.
+  /// @throws std::invalid_argument for another model, or memory that the back end cannot use.
+  /// Nothing changes then.
   void rebind(Parameters<T> const& params) {
     tensors().check_same_model(tensors_of(params));
     core().rebind(tensors_of(params));
@@ -154,6 +162,7 @@ class Optimizer {
   void refresh_masters() { core().step().refresh_masters(); }
 
   /// The same for one tensor, so that the other masters keep their low bits.
+  /// @throws std::invalid_argument for an unknown name.
   void refresh_master(std::string_view name) {
     if (auto const* segment = core().step().find_segment(tensors().index_of(name))) {
       core().step().refresh_master(*segment);
@@ -161,6 +170,8 @@ class Optimizer {
   }
 
   /// The last step's statistics of one tensor, as stored: they still carry the loss scale.
+  /// @returns zeros for a tensor that is frozen or took no part.
+  /// @throws std::invalid_argument for an unknown name.
   [[nodiscard]] GradStats grad_stats(std::string_view name) const {
     detail::Segment const* const segment = core().step().find_segment(tensors().index_of(name));
     if (segment == nullptr) return {};
@@ -176,11 +187,13 @@ class Optimizer {
   [[nodiscard]] std::vector<TensorNorms> norms() const { return front_->norms(); }
 
   /// A host copy of a tensor's full-precision weights.
+  /// @throws std::invalid_argument for a tensor that is unknown or frozen.
   [[nodiscard]] std::vector<float> master(std::string_view name) const {
     return copy_out(segment_of(name), detail::Field::weights());
   }
 
   /// A host copy of one of a tensor's slots: for Adam, 0 is the first moment and 1 the second.
+  /// @throws std::invalid_argument as `master` does, and for a slot that its rule lacks.
   [[nodiscard]] std::vector<float> slot(std::string_view name, int index) const {
     detail::Segment const& segment = segment_of(name);
     core().step().groups().check_slot(name, static_cast<std::size_t>(segment.tensor), index);

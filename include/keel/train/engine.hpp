@@ -54,6 +54,9 @@ class Engine {
   /// Collective. Gives declared tensors their values, one at a time in declared order, so that the
   /// whole model is never in one place. Rank 0's values count, and masters keep their full
   /// precision.
+  /// @param fill is called with each declared tensor, and writes its values.
+  /// @throws std::invalid_argument for a value that the tensor's type cannot hold, or if `fill` has
+  /// thrown on another rank.
   template <std::invocable<TensorInit const&> Fill>
   void initialize(Fill fill) {
     core().initialize(std::move(fill));
@@ -61,6 +64,7 @@ class Engine {
 
   /// Collective. After writing to borrowed weights: gives all ranks rank 0's, and resets their
   /// masters.
+  /// @throws std::invalid_argument in the middle of an update.
   void refresh_masters() { core().refresh_masters(); }
 
   /// Collective. The same for one tensor, so that the other masters keep their low bits.
@@ -70,6 +74,8 @@ class Engine {
   /// Takes this rank's borrowed tensors at the addresses of `params`, which must otherwise equal
   /// the first list, and keeps all state. Weights must have been copied there. Call it at any time:
   /// a pass reads the gradients that are bound when it finishes. May wait.
+  /// @throws std::invalid_argument for another model or gradient type, or memory that the back end
+  /// cannot use. Nothing changes then.
   void rebind(Parameters<T> const& params) { core().rebind(tensors_of(params)); }
 
   // An update.
@@ -78,6 +84,9 @@ class Engine {
   [[nodiscard]] std::vector<MicroBatch> micro_batches() const { return core().window().share; }
 
   /// Starts a pass. `tokens` is the number of terms in its mean loss; with none, it is left out.
+  /// @param batch is one of `micro_batches()`, taken in order.
+  /// @throws std::invalid_argument for another batch, tokens outside [0, 2^24], an unfinished pass,
+  /// or tensors that have no values yet.
   Pass begin(MicroBatch const& batch, std::int64_t tokens) {
     front_->set_micro_batch(tokens > 0 ? batch.index : -1);
     return core().begin(batch, tokens);
@@ -118,6 +127,8 @@ class Engine {
 
   /// Collective, between updates. Calls `forward(i, pass)` for each of this rank's `batches`, whose
   /// number may differ from rank to rank. Changes no training state.
+  /// @param forward returns that batch's `BatchLoss`.
+  /// @throws std::invalid_argument in the middle of an update, or for a negative count.
   template <std::invocable<std::int64_t, Pass&> Forward>
   Evaluation evaluate(std::int64_t batches, Forward forward) {
     core().require_between_steps("evaluate");
@@ -181,6 +192,8 @@ class Engine {
   [[nodiscard]] std::int64_t updates() const { return core().progress().outcome.updates; }
 
   /// Collective. A host copy of a tensor's full-precision weights, on every rank.
+  /// @throws std::invalid_argument for a tensor that is unknown or frozen, or in the middle of an
+  /// update.
   [[nodiscard]] std::vector<float> master(std::string_view name) const {
     core().require_between_steps("master");
     return read_tensor(core().model(), core().step(), index_of(name), detail::Field::weights());
@@ -209,6 +222,7 @@ class Engine {
 
   /// Collective, between updates. The last update's statistics of one tensor's gradient, as the
   /// mean over all ranks' tokens. They still carry the loss scale.
+  /// @throws std::invalid_argument for an unknown name, or in the middle of an update.
   [[nodiscard]] GradStats grad_stats(std::string_view name) const {
     core().require_between_steps("grad_stats");
     std::size_t const tensor = index_of(name);

@@ -19,6 +19,7 @@ struct EngineMemory {
 /// What an `Engine` with these arguments would allocate on one rank. Allocates none of it, and
 /// needs no device or communicator. Borrowed tensors, activations and the communicator's own
 /// buffers come on top.
+/// @throws std::invalid_argument for a rank outside the world, and as the engine would.
 template <Element T, class... Settings>
 EngineMemory engine_memory(Parameters<T> const& params, int world, int rank,
                            Settings const&... settings) {

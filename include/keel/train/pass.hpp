@@ -32,6 +32,7 @@ class PassDriver {
 class TensorAccess {
  public:
   /// A tensor's weights, until its unit's scope ends.
+  /// @throws std::invalid_argument outside a scope of its unit, or for another type than its own.
   template <Element T>
   [[nodiscard]] T const* weights(Param<T> tensor) const {
     return static_cast<T const*>(driver_->weights(tensor.index, dtype_of<T>));
@@ -45,6 +46,8 @@ class TensorAccess {
 
   /// A tensor's gradient buffer, zero when its scope opens; null if the tensor is frozen. Asking
   /// for it is what says that the tensor has a gradient in this pass.
+  /// @throws std::invalid_argument outside its unit's backward scope, or for another type than its
+  /// own.
   template <Element T>
   [[nodiscard]] T* grad(Param<T> tensor) const {
     return static_cast<T*>(driver_->grad(tensor.index, dtype_of<T>));
@@ -90,9 +93,12 @@ class [[nodiscard]] Pass : public detail::TensorAccess {
 
   /// Lends a unit's weights. Inside that unit's backward scope it may be opened again, to
   /// recompute.
+  /// @throws std::invalid_argument for a unit that is unknown or out of order, or while another's
+  /// scope is open.
   UnitScope forward(std::string_view unit) const { return open(unit, false); }
 
   /// Lends a unit's weights and its gradient buffers.
+  /// @throws std::invalid_argument as `forward` does, and in an evaluation.
   UnitScope backward(std::string_view unit) const { return open(unit, true); }
 
   /// False in an evaluation, which has no backward pass.
@@ -106,6 +112,7 @@ class [[nodiscard]] Pass : public detail::TensorAccess {
   void mark_unused(std::string_view name) const { driver_->mark_unused(driver_->index_of(name)); }
 
   /// Ends a training pass with its mean loss, unscaled. Borrowed gradients are left zeroed.
+  /// @throws std::invalid_argument while a scope is open, a second time, or in an evaluation.
   void finish(Number loss) const { driver_->finish(loss); }
 
  private:
