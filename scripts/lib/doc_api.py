@@ -49,7 +49,7 @@ SUBJECTS = {
         "Guards": "policy/detector.* policy/guards.*",
         "Retry and rollback": "policy/recovery.*",
         "Probes": "Probing ops/probes.* ops/ranges.*",
-        "Cross-checks": "train/cross_check.*",
+        "Cross-checks": "train/difference.*",
         "The log": "io/step_log.*",
     },
     "Checkpoints and weights": {
@@ -89,6 +89,7 @@ RECURSIVE = YES
 FILE_PATTERNS = *.hpp *.cuh
 EXTENSION_MAPPING = cuh=C++
 EXTRACT_ALL = YES
+INPUT_FILTER = "sed -E 's/[(](min|max)[)][(]/ \\1(/'"
 INLINE_INHERITED_MEMB = YES
 SORT_MEMBER_DOCS = NO
 AUTOLINK_SUPPORT = NO

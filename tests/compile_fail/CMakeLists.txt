@@ -24,12 +24,14 @@ keel_must_not_compile(policies.cpp
   "not one that the type names" "this Group's rule is not one" "Use keel::Engine"
   "needs bf16 weights")
 
-keel_must_not_compile(near_miss.cpp "errors: 10"
+keel_must_not_compile(near_miss.cpp "errors: 13"
   "nearly an UpdateRule.*static void apply" "nearly a StatePolicy.*store_slot"
   "nearly a ScalePolicy.*lacks `void observe" "nearly an OverflowDetector.*`inspect` is not const"
   "nearly a ClipPolicy.*`clip_factor` is not const" "nearly a Schedule.*not trivially copyable"
   "nearly a BatchSizePolicy.*Dataset data" "nearly a ShardingStrategy.*digest_every"
-  "nearly a RecoveryPolicy.*`respond` is not const" "`validate` must take no argument")
+  "nearly a RecoveryPolicy.*`respond` is not const" "`validate` must take no argument"
+  "takes its weight by value" "nearly an UpdateRule.*`prepare` is not const"
+  "nearly an OverflowDetector.*`start` is not const")
 
 if(TARGET keel::cuda)
   set(error "error.*__host__ function.*")

@@ -75,13 +75,35 @@ struct Checked {
   void validate(int world) const;
 };
 
+struct Idle {
+  double lr;
+  static constexpr int slots = 0;
+  using Coefficients = float;
+  static float prepare(RuleStep step);
+  template <math::Value V>
+  static void apply(float /*rate*/, V /*weight*/, V /*grad*/, V* /*slot*/) {}
+};
+
+struct Grouped : Lion {
+  Coefficients prepare(RuleStep step);
+};
+
+struct Joined : NonFinite {
+  State start();
+};
+
+void nest(Parameters<half> const& params) {
+  Optimizer const opt{Cpu{}, params, Group{"g", Grouped{}}, AnyOf{SpikeGuard{}, Joined{}}};
+}
+
 template <class Policy>
 void build(Parameters<half> const& params) {
   Engine const engine{Cpu{}, params, Policy{}};
 }
 
-auto const all = {build<Rule>, build<State>, build<Scale>,    build<Detector>, build<Clip>,
-                  build<Rate>, build<Batch>, build<Strategy>, build<Response>, build<Checked>};
+auto const all = {build<Rule>,     build<State>,   build<Scale>, build<Detector>,
+                  build<Clip>,     build<Rate>,    build<Batch>, build<Strategy>,
+                  build<Response>, build<Checked>, build<Idle>};
 #else
 static_assert(UpdateRule<Rule> && StatePolicy<State> && ScalePolicy<Scale> &&
               OverflowDetector<Detector> && ClipPolicy<Clip> && Schedule<Rate> &&

@@ -84,6 +84,7 @@ struct DoublingScale {
   }
 };
 
+// [detector]
 /// Calls a loss above the sum of all earlier ones, plus 10, a spike. Its state names no fields.
 struct SumGuard {
   struct State {
@@ -97,6 +98,7 @@ struct SumGuard {
     return keel::Cause::none;
   }
 };
+// [end]
 
 // [describe]
 struct FixedClip {
@@ -118,6 +120,7 @@ struct Alternating {
   }
 };
 
+// [batch]
 /// Two samples an update at first, and three from sample 4 on.
 struct GrowingBatch {
   keel::Dataset data = {};
@@ -131,6 +134,7 @@ struct GrowingBatch {
     return 1;
   }
 };
+// [end]
 
 // [sharding]
 /// Shards everything, in small buckets.
@@ -144,6 +148,7 @@ struct SmallBuckets {
 };
 // [end]
 
+// [recovery]
 /// Goes back to the last snapshot at a loss spike.
 struct UndoSpikes {
   [[nodiscard]] static keel::SnapshotPlan snapshots() { return {.every = 2, .keep = 2}; }
@@ -151,5 +156,6 @@ struct UndoSpikes {
     return report.cause == keel::Cause::loss_spike ? keel::Action::roll_back : keel::Action::none;
   }
 };
+// [end]
 
 }  // namespace test::own

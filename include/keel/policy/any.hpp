@@ -6,9 +6,12 @@
 #include <string>
 
 #include <keel/policy/any_scale.hpp>
+#include <keel/policy/clip.hpp>
 #include <keel/policy/detail/describe.hpp>
 #include <keel/policy/peer_schedules.hpp>
 #include <keel/policy/plan.hpp>
+#include <keel/policy/rules.hpp>
+#include <keel/policy/sharding.hpp>
 
 // Models whose kind is chosen at run time, so that flags and files do not multiply optimizer types.
 namespace keel {

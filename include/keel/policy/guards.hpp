@@ -45,8 +45,8 @@ struct RobustLevel {
 
 /// Skips a step whose loss or gradient norm is far above its recent level.
 struct SpikeGuard {
-  double deviations = 7;         ///< A spike is so many mean deviations above the level,
-  double loss_factor = 1.3;      ///< and at least this multiple of it.
+  double deviations = 7;         ///< A spike is so many mean deviations above the level.
+  double loss_factor = 1.3;      ///< It is also at least this multiple of the level.
   double norm_factor = 5;        ///< The same multiple for the gradient norm.
   std::int64_t window = 32;      ///< The steps that the level follows.
   std::int64_t warmup = 16;      ///< The steps to see before judging any.
@@ -111,9 +111,9 @@ struct SpikeGuard {
 /// Reports a loss that has stayed well above its best level. It skips nothing, and needs steps to
 /// be given their loss.
 struct DivergenceGuard {
-  double rise = 0.15;              ///< The level must be above the best by this share of it,
-  double deviations = 2.5;         ///< and by so many of the usual changes from step to step,
-  std::int64_t patience = 8;       ///< for so many steps in a row.
+  double rise = 0.15;              ///< The level must be above the best by this share of it.
+  double deviations = 2.5;         ///< Also by so many of the usual changes from step to step.
+  std::int64_t patience = 8;       ///< Both must hold for so many steps in a row.
   std::int64_t window = 16;        ///< The steps that the level follows.
   std::int64_t adopt_after = 200;  ///< After so many reports in a row, the level is the new usual.
 

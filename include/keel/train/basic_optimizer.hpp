@@ -131,9 +131,8 @@ class Optimizer {
   void set_group(std::string_view name, rule_type const& rule) { set_group<rule_type>(name, rule); }
 
   /// The same for a group whose rule is of another type.
-  template <UpdateRule Rule>
-    requires Resolved::Rules::template
-  contains<Rule> void set_group(std::string_view name, Rule const& rule) {
+  template <detail::RuleAmong<typename Resolved::Rules> Rule>
+  void set_group(std::string_view name, Rule const& rule) {
     core().step().set_group(Resolved::group(name, rule));
   }
 
@@ -179,10 +178,10 @@ class Optimizer {
   }
 
   /// Turns the measuring of `norms` on or off. While it is on, an fp32 copy of the weights is held
-  /// and each step makes five more passes over them. It waits, and changes no result.
+  /// and each step makes three more passes over them. It waits, and changes no result.
   void track_norms(bool on = true) { front_->track_norms(on); }
 
-  /// The last step's weight and update norms, for each tensor that is not frozen.
+  /// The norms of the weights, and of the last step's update, for each tensor that is not frozen.
   /// @throws std::invalid_argument unless `track_norms` is on.
   [[nodiscard]] std::vector<TensorNorms> norms() const { return front_->norms(); }
 

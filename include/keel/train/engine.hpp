@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include <keel/train/cross_check.hpp>
 #include <keel/train/detail/engine/engine_core.hpp>
 #include <keel/train/detail/front_end.hpp>
 #include <keel/train/engine_memory.hpp>
@@ -247,19 +248,18 @@ class Engine {
 
   // Settings.
 
-  /// As `Optimizer::set_lr`. Give every rank the same value.
+  /// As `Optimizer::set_lr`. Give every rank the same value: that is not checked.
   void set_lr(Number lr) {
     lr.check(core().comm().main(), "set_lr's rate");
     core().parts().steps.set_rate(lr);
   }
 
-  /// As `Optimizer::set_group`. Give every rank the same settings.
+  /// As `Optimizer::set_group`. Give every rank the same settings: that is not checked.
   void set_group(std::string_view name, rule_type const& rule) { set_group<rule_type>(name, rule); }
 
   /// The same for a group whose rule is of another type.
-  template <UpdateRule Rule>
-    requires Resolved::Rules::template
-  contains<Rule> void set_group(std::string_view name, Rule const& rule) {
+  template <detail::RuleAmong<typename Resolved::Rules> Rule>
+  void set_group(std::string_view name, Rule const& rule) {
     core().step().set_group(Resolved::group(name, rule));
   }
 

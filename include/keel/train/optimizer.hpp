@@ -4,3 +4,4 @@
 
 #include <keel/cpu/backend.hpp>
 #include <keel/train/basic_optimizer.hpp>
+#include <keel/train/cross_check.hpp>

@@ -3,7 +3,8 @@
 #include <span>
 #include <string_view>
 
-#include <keel/core/shape.hpp>
+#include <keel/ops/call.hpp>
+#include <keel/train/step.hpp>
 
 namespace keel {
 

@@ -24,8 +24,8 @@ struct StateArray {
 /// The L2 norms of one tensor, at the precision of its master.
 struct TensorNorms {
   std::string name;
-  double weight = 0;  ///< Of its weights after the step.
-  double update = 0;  ///< Of the step's change to them, decay included. 0 for a skipped step.
+  double weight = 0;  ///< Of its weights now.
+  double update = 0;  ///< Of the last step's change to them, decay included. 0 for a skipped step.
 };
 
 }  // namespace keel

@@ -113,6 +113,9 @@ TEST_CASE("norms are those of the masters and of their change, and a skip change
   run.opt.step();
   CHECK(run.opt.norms()[0].update == 0);
   CHECK(run.opt.norms()[0].weight == norms[0].weight);
+  run.b.weights.fill(0);
+  run.opt.refresh_master("b");
+  CHECK(run.opt.norms()[0].weight == 0);
   run.opt.track_norms(false);
   CHECK(run.opt.step().skips == 2);
 }

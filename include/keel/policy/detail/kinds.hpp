@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <string>
 #include <type_traits>
 #include <vector>
 
@@ -127,4 +128,33 @@ struct CheckPack : std::bool_constant<(CheckKind<Ps>::value && ...)> {
                 "keel: two keel::Options. Put the settings in one.");
 };
 
+template <class P>
+concept NoPolicy = kind_of<P>() == Kind::none;
+
+/// Takes the place of a type that has had its one error, so that no others follow.
+template <NoPolicy P, std::default_initializable Like>
+struct StandIn : Like {
+  static_assert(CheckKind<P>::value);
+  StandIn() = default;
+  StandIn(P const& /*refused*/) {}
+};
+
+template <class P>
+struct AsDetector : std::type_identity<P> {};
+template <NoPolicy P>
+struct AsDetector<P> : std::type_identity<StandIn<P, NonFinite>> {};
+
 }  // namespace keel::detail
+
+/// @cond
+namespace keel {
+
+template <detail::NoPolicy P>
+Group(std::string, P) -> Group<detail::StandIn<P, Sgd>>;
+
+template <class... Ps>
+  requires(detail::NoPolicy<Ps> || ...)
+AnyOf(Ps...) -> AnyOf<typename detail::AsDetector<Ps>::type...>;
+
+}  // namespace keel
+/// @endcond

@@ -40,6 +40,9 @@ struct RuleList {
 template <class L>
 concept RuleTypes = requires { L::gradient_limit(); };
 
+template <class R, class List>
+concept RuleAmong = List::template contains<R>;
+
 /// `List` with the rules of the groups among `Ps`.
 template <RuleTypes List, class... Ps>
 struct AddGroups : std::type_identity<List> {};

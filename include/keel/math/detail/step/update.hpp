@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <type_traits>
 
 #include <keel/math/detail/step/scan.hpp>
 #include <keel/math/detail/step/transfer.hpp>
@@ -49,8 +50,21 @@ KEEL_HD KEEL_INLINE V add_squares(V x, V sums) {
   return math::fma(x, x, sums);
 }
 
+/// Only a parameter that is taken by value accepts `{}`.
+template <UpdateRule Rule>
+struct CheckApply : std::true_type {
+  static_assert(
+      !requires(typename Rule::Coefficients c, Lanes<Scalar> value) {
+        Rule::apply(c, {}, value, &value);
+      },
+      "keel: this UpdateRule's `apply` takes its weight by value, and so changes nothing. Take `V& "
+      "weight`.");
+};
+
 template <UpdateRule Rule, StatePolicy State, Element W, Element G>
 struct UpdateBody {
+  static_assert(CheckApply<Rule>::value);
+
   using Slot = typename State::Slot;
   using Master = typename State::template Master<W>;
   static constexpr int slot_count = Rule::slots > 0 ? Rule::slots : 1;

@@ -9,6 +9,7 @@
 
 #include <keel/core/parameters.hpp>
 #include <keel/math/detail/step/state_format.hpp>
+#include <keel/policy/detail/kinds.hpp>
 
 namespace keel::detail {
 

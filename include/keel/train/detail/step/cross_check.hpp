@@ -9,10 +9,10 @@
 #include <vector>
 
 #include <keel/cpu/detail/scalar_host.hpp>
-#include <keel/train/cross_check.hpp>
 #include <keel/train/detail/state/slice_values.hpp>
 #include <keel/train/detail/step/make_parts.hpp>
 #include <keel/train/detail/step/step.hpp>
+#include <keel/train/difference.hpp>
 
 namespace keel::detail {
 
@@ -26,7 +26,8 @@ class CrossCheck final : public StepObserver {
 
   std::vector<Difference> found;
 
-  void before_verdict([[maybe_unused]] Number loss, [[maybe_unused]] SharedFacts const* facts) override {
+  void before_verdict([[maybe_unused]] Number loss,
+                      [[maybe_unused]] SharedFacts const* facts) override {
     Step& plain =
         reference_.emplace(std::move(parts_), step().settings(), step().tensors(), copy_rows(), -1);
     plain.copy_from(step());

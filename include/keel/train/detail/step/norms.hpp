@@ -62,7 +62,7 @@ struct CopyPrecise {
   }
 };
 
-/// Measures each step's change to the weights, and the weights that it leaves.
+/// Measures each step's change to the weights, and on request the weights themselves.
 class NormTracker : public StepObserver {
  public:
   using StepObserver::StepObserver;
@@ -78,17 +78,14 @@ class NormTrackerOn final : public NormTracker {
       : NormTracker(watched), device_(device), memory_(device, lay_out(nullptr), Lifetime::state) {
     device.zero(memory_.data(), lay_out(memory_.data()));
     arrays_.rows.upload(device);
-    measure(false, arrays_.weights);
   }
 
   void before_verdict(Number /*loss*/, SharedFacts const* /*facts*/) override { copy(false); }
 
-  void after_update() override {
-    measure(true, arrays_.updates);
-    measure(false, arrays_.weights);
-  }
+  void after_update() override { measure(true, arrays_.updates); }
 
   [[nodiscard]] std::vector<GradRecord> records() const override {
+    measure(false, arrays_.weights);
     std::vector<GradRecord> all(2 * step().tensors().all().size());
     std::int64_t const chunks = arrays_.rows.table.chunks;
     auto const weights = fetch(device_, arrays_.weights, chunks);
