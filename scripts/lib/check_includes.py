@@ -1,5 +1,6 @@
 """Checks that keel's includes run one way, and that only their wrappers need other libraries."""
 
+import json
 import re
 import sys
 from collections.abc import Iterator
@@ -63,7 +64,7 @@ def reached(graph: Graph, header: str) -> set[str]:
     return seen
 
 
-def faults(graph: Graph) -> Iterator[str]:
+def faults(graph: Graph, released: Graph) -> Iterator[str]:
     for header, includes in graph.items():
         if folder_of(header) and folder_of(header) not in LAYERS:
             yield f"{header} is in a folder that has no layer"
@@ -77,6 +78,9 @@ def faults(graph: Graph) -> Iterator[str]:
         for included in sorted(reached(graph, umbrella)):
             if re.match(barred, included):
                 yield f"{umbrella} needs {included}"
+    for header, brought in released.items():
+        for lost in {f"keel/{name}" for name in brought} - reached(graph, f"keel/{header}"):
+            yield f"keel/{header} was released with {lost}, and no longer includes it"
     try:
         TopologicalSorter(graph).prepare()
     except CycleError as error:
@@ -84,4 +88,5 @@ def faults(graph: Graph) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    sys.exit("\n".join(faults(read(Path(sys.argv[1])))) or None)
+    promised = json.loads(Path(sys.argv[2]).read_text()) if len(sys.argv) > 2 else {}
+    sys.exit("\n".join(faults(read(Path(sys.argv[1])), promised)) or None)

@@ -60,7 +60,7 @@ class Nccl {
     }
     ncclUniqueId id = new_id(launch.rank);
     std::string const shared = detail::Rendezvous(path, launch, options.timeout_seconds)
-                                   .share(std::string(id.internal, sizeof id.internal));
+                                   .broadcast(std::string(id.internal, sizeof id.internal));
     std::memcpy(id.internal, shared.data(), sizeof id.internal);
     return {id, launch.rank, launch.world, options};
   }

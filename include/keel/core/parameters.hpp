@@ -83,7 +83,9 @@ class TensorList {
 
   /// The tensor that holds an element, given its position among all elements.
   [[nodiscard]] Tensor const& at_position(std::int64_t position) const {
-    return *std::partition_point(tensors_.begin(), tensors_.end(), [&](Tensor const& tensor) { return tensor.origin + tensor.count <= position; });
+    return *std::partition_point(tensors_.begin(), tensors_.end(), [&](Tensor const& tensor) {
+      return tensor.origin + tensor.count <= position;
+    });
   }
 
   /// Refuses a list that differs from this one in more than its addresses and gradient types.
@@ -145,7 +147,8 @@ class ParameterList {
     regions_.check_clear(grads);
     regions_.insert(std::move(weights));
     regions_.insert(std::move(grads));
-    if (tensor.count > 0 && !tensor.declared) by_weights_.emplace(tensor.weights, list_.tensors_.size());
+    if (tensor.count > 0 && !tensor.declared)
+      by_weights_.emplace(tensor.weights, list_.tensors_.size());
     list_.names_.emplace(tensor.name, list_.tensors_.size());
     list_.elements_ += tensor.count;
     list_.tensors_.push_back(std::move(tensor));
@@ -195,7 +198,7 @@ class Parameters : public detail::ParameterList {
   template <ElementOf<T> W, ElementOf<T> G>
   void add(std::string_view name, W* weights, G* grads, Shape shape, TensorOptions options = {}) {
     append({std::string(name), std::move(shape), std::move(options), weights, grads, dtype_of<W>,
-               dtype_of<G>});
+            dtype_of<G>});
   }
 
   /// Adds a tensor that has no gradient: a frozen one, or one that `rebind` will give a gradient.
@@ -210,8 +213,8 @@ class Parameters : public detail::ParameterList {
   /// @throws std::invalid_argument for an empty or repeated name, or a bad size.
   template <ElementOf<T> U = T>
   Param<U> declare(std::string_view name, Shape shape, TensorOptions options = {}) {
-    append({std::string(name), std::move(shape), std::move(options), nullptr, nullptr,
-               dtype_of<U>, dtype_of<U>, true});
+    append({std::string(name), std::move(shape), std::move(options), nullptr, nullptr, dtype_of<U>,
+            dtype_of<U>, true});
     return {size() - 1};
   }
 };

@@ -47,7 +47,7 @@ class Device<Cpu> : public HostDevice {
 
   template <Element T>
   void stats(Table<Segment> const& table, ChunkStats* chunks, GradRecord* record) const {
-    share_table(cpu_.threads, table, record,
+    split_table(cpu_.threads, table, record,
                 [&](Segment const& segment, std::int64_t begin, std::int64_t end, GradRecord& sum) {
                   if (segment.grad_type == DType::f32) {
                     dispatch(cpu_.isa, StatsTask<float>{segment, begin, end, chunks, sum});
@@ -60,7 +60,7 @@ class Device<Cpu> : public HostDevice {
   template <RowOp Op>
   void elementwise(Table<typename Op::row_type> const& table, Op const& op,
                    ElementSummary* summary) const {
-    share_table(cpu_.threads, table, summary,
+    split_table(cpu_.threads, table, summary,
                 [&](typename Op::row_type const& row, std::int64_t begin, std::int64_t end,
                     ElementSummary& sum) { op(row, CpuLoop{cpu_.isa, begin, end, sum}); });
   }
@@ -70,7 +70,7 @@ class Device<Cpu> : public HostDevice {
   void write_and_measure(Table<Segment> const& table, Op const& op, GradRecord* record,
                          ElementSummary* summary) const {
     Measured total{};
-    share_table(cpu_.threads, table, &total,
+    split_table(cpu_.threads, table, &total,
                 [&](Segment const& segment, std::int64_t begin, std::int64_t end, Measured& sum) {
                   for (std::int64_t at = begin; at < end; at += chunk_size) {
                     std::int64_t const stop = least(at + chunk_size, end);

@@ -17,7 +17,8 @@ namespace keel {
 /// that LibTorch has written to or moved. On CUDA its work is in order with the current stream.
 ///
 /// It also has these members of `Optimizer`: `report`, `clear_error`, `loss_scale`, `attempts`,
-/// `updates`, `set_lr`, `set_group`, `probes`, `grad_stats`, `master`, `slot` and `state_bytes`.
+/// `updates`, `set_lr`, `set_group`, `probes`, `grad_stats`, `track_norms`, `norms`, `master`,
+/// `slot` and `state_bytes`.
 template <Backend B, Element T, class... Policies>
 class TorchOptimizer : detail::TorchModel<B, T>, Optimizer<B, T, Policies...> {
   using Model = detail::TorchModel<B, T>;

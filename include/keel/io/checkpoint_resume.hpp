@@ -71,7 +71,7 @@ inline LoadedCheckpoint load_verified(RunState& state, Path const& path, Manifes
 
   Saturation saturation(state);
   overwrite_together(state, [&] { reader->load(saturation); });
-  state.spread([](TensorSlice const&) { return true; });
+  state.replicate_owned([](TensorSlice const&) { return true; });
   std::vector<std::int64_t> steps;
   for (auto const& [saved, has_state] : match->sources)
     steps.push_back(has_state ? saved->steps : 0);

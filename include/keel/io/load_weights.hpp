@@ -154,7 +154,7 @@ inline LoadedWeights read_weights(RunState& state, Path const& path,
     reader->verify(saturation);
   });
   overwrite_together(state, [&] { reader->load(); });
-  state.spread([&](TensorSlice const& slice) { return reader->has(slice); });
+  state.replicate_owned([&](TensorSlice const& slice) { return reader->has(slice); });
   LoadedWeights report = std::move(reader->report);
   state.finish_load(report.missing.empty());
   report.out_of_range = saturation.total();

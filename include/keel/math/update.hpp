@@ -68,8 +68,9 @@ concept MovesSlots =
 /// `Slot` is the slots' element type. `Master<W>` is that of the array kept beside weights of type
 /// `W`, or `void` for none, as for `float`. A load returns an `Io::Value`, or something whose call
 /// gives one. `in_range` is the new `value` held within the finite range of `W`. A store may be
-/// repeated, so it must read no array. Optional members: `seed`, `generator`, `validate()`;
-/// `bf16_only`, to refuse fp16 weights.
+/// repeated, so it must read no array. `store_slot` may only round, since checkpoints read slots as
+/// they lie. Optional members: `seed`, `generator`, `validate()`; `bf16_only`, to refuse fp16
+/// weights.
 template <class S>
 concept StatePolicy = std::is_trivially_copyable_v<S> && detail::MovesSlots<S> &&
                       detail::MovesWeights<S, bfloat16> && detail::MovesWeights<S, float>;
@@ -95,6 +96,9 @@ RngSeed rng_seed([[maybe_unused]] State state) {
   } else if constexpr (requires { state.seed; }) {
     source.seed = static_cast<std::int64_t>(state.seed);
   }
+  static_assert(
+      ChoosesGenerator<State> || !requires { state.generator(); },
+      "keel: a state policy's `generator` must be a data member of type RandomBits.");
   if constexpr (ChoosesGenerator<State>) source.generator = state.generator;
   return source;
 }

@@ -178,7 +178,8 @@ class Optimizer {
   }
 
   /// Turns the measuring of `norms` on or off. While it is on, an fp32 copy of the weights is held
-  /// and each step makes three more passes over them. It waits, and changes no result.
+  /// and each step makes three more passes over them. It waits, and changes no result. A CUDA graph
+  /// that was captured while it was on must not be replayed once it is off.
   void track_norms(bool on = true) { front_->track_norms(on); }
 
   /// The norms of the weights, and of the last step's update, for each tensor that is not frozen.

@@ -84,7 +84,8 @@ class Engine {
   /// This rank's share of the coming update. It may be empty.
   [[nodiscard]] std::vector<MicroBatch> micro_batches() const { return core().window().share; }
 
-  /// Starts a pass. `tokens` is the number of terms in its mean loss; with none, it is left out.
+  /// Starts a pass.
+  /// @param tokens is the number of terms in its mean loss; with none, it is left out.
   /// @param batch is one of `micro_batches()`, taken in order.
   /// @throws std::invalid_argument for another batch, tokens outside [0, 2^24], an unfinished pass,
   /// or tensors that have no values yet.
@@ -127,8 +128,8 @@ class Engine {
   void clear_error() { core().clear_error(); }
 
   /// Collective, between updates. Calls `forward(i, pass)` for each of this rank's `batches`, whose
-  /// number may differ from rank to rank. Changes no training state.
-  /// @param forward returns that batch's `BatchLoss`.
+  /// number may differ from rank to rank. It returns that batch's `BatchLoss`. No training state
+  /// changes.
   /// @throws std::invalid_argument in the middle of an update, or for a negative count.
   template <std::invocable<std::int64_t, Pass&> Forward>
   Evaluation evaluate(std::int64_t batches, Forward forward) {
@@ -243,8 +244,11 @@ class Engine {
   /// value.
   void track_norms(bool on = true) { front_->track_norms(on); }
 
-  /// Collective. As `Optimizer::norms`. No world size or stage changes their bits.
-  [[nodiscard]] std::vector<TensorNorms> norms() const { return front_->norms(); }
+  /// Collective, between updates. As `Optimizer::norms`. No world size or stage changes their bits.
+  [[nodiscard]] std::vector<TensorNorms> norms() const {
+    core().require_between_steps("norms");
+    return front_->norms();
+  }
 
   // Settings.
 

@@ -18,6 +18,21 @@ std::vector<float> stepped_alone(Rule const& rule, std::size_t tensor, int steps
   return opt.master("w");
 }
 
+struct ResidualState : keel::Fp32State {
+  template <keel::ElementAccess Io, keel::Element W>
+  KEEL_HD static auto load_weight(Io io, W const* weights, [[maybe_unused]] Master<W> const* rest) {
+    auto value = io.load(weights);
+    if constexpr (sizeof(W) == 2) value += io.load(rest);
+    return value;
+  }
+  template <keel::ElementAccess Io, keel::Element W, keel::math::Value V>
+  KEEL_HD static void store_weight(Io io, W* weights, [[maybe_unused]] Master<W>* rest, V /*value*/,
+                                   V in_range, keel::RoundingRng /*rng*/) {
+    io.store(weights, in_range);
+    if constexpr (sizeof(W) == 2) io.store(rest, in_range - keel::math::round_to<W>(in_range));
+  }
+};
+
 double distance_between(std::vector<float> const& a, std::vector<float> const& b) {
   double squares = 0;
   for (std::size_t i = 0; i < a.size(); ++i) squares += std::pow(double{a[i]} - b[i], 2);
@@ -111,6 +126,21 @@ TEST_CASE("an engine refreshes one master from rank 0, and keeps the others' low
   auto const errors = errors_on_ranks(
       1, [](Rank& rank) { GroupedRun(rank, {.stage = 2}).engine.refresh_master("gain"); });
   check_mentions(errors[0], {"'gain' is declared"});
+}
+
+TEST_CASE("a digest sees the weights where a user's fp32 master is only what they lack") {
+  auto const digests = on_ranks(1, [](Rank& rank) {
+    keel::Parameters<half> params;
+    params.declare("w", 3);
+    keel::Engine engine{rank.backend, params, rank.comm, keel::Sgd{}, ResidualState{}};
+    std::vector<std::uint64_t> seen;
+    for (float const value : {1.0F, 2.0F}) {
+      engine.initialize([&](keel::TensorInit const& w) { std::ranges::fill(w.values, value); });
+      seen.push_back(engine.digest());
+    }
+    return seen;
+  })[0];
+  CHECK(digests[0] != digests[1]);
 }
 
 }  // namespace test

@@ -26,7 +26,7 @@ class Rendezvous {
     check_timeout(timeout_seconds);
   }
 
-  std::string share(std::string const& message) const {
+  std::string broadcast(std::string const& message) const {
     return launch_.rank == 0 ? serve(message) : ask(message.size());
   }
 

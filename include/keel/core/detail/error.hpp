@@ -30,14 +30,16 @@ class Part {
   /// Numbers get the shortest digits that identify them, whatever the locale.
   void append_to(std::string& text) const {
     if (size_ >= terminated) {
-      text += size_ == terminated ? value_.text : std::string_view(value_.text, static_cast<std::size_t>(size_));
+      text += size_ == terminated ? value_.text
+                                  : std::string_view(value_.text, static_cast<std::size_t>(size_));
       return;
     }
     char digits[32];
     char* const last = digits + sizeof digits;
     if (size_ == integer || size_ == address) {
       if (size_ == address) text += "0x";
-      text.append(digits, std::to_chars(digits, last, value_.whole, size_ == address ? 16 : 10).ptr);
+      text.append(digits,
+                  std::to_chars(digits, last, value_.whole, size_ == address ? 16 : 10).ptr);
     } else if (is_nan(value_.real)) {
       text += "nan";  // Its sign means nothing.
     } else if (size_ == single) {

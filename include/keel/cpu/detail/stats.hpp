@@ -152,7 +152,8 @@ struct StatsTask {
     Columns<A, T> columns;
     int done = 0;
     if constexpr (A::width > 1) {
-for (; done + 4 * line <= count; done += 4 * line) columns.add_four_lines(chunk + done);}
+      for (; done + 4 * line <= count; done += 4 * line) columns.add_four_lines(chunk + done);
+    }
     columns.add_rest(chunk + done, count - done);
     ChunkStats const stats = columns.finish();
     return fits_fp32(stats.peak) ? stats : careful_stats(chunk, count);

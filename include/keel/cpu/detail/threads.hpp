@@ -22,7 +22,8 @@ inline constexpr std::int64_t elements_per_thread = 8 * chunk_size;
 template <Row R, std::invocable<R const&, std::int64_t, std::int64_t> Work>
 void for_each_piece(Table<R> const& table, std::int64_t first, std::int64_t last, Work work) {
   std::span<R const> const rows = table.host_rows();
-  auto row = std::partition_point(rows.begin(), rows.end(), [&](R const& r) { return r.first_element + r.count <= first; });
+  auto row = std::partition_point(rows.begin(), rows.end(),
+                                  [&](R const& r) { return r.first_element + r.count <= first; });
   for (; row != rows.end() && row->first_element < last; ++row) {
     auto const boundary = [&](std::int64_t element) {
       auto const inside = greatest<std::int64_t>(element - row->first_element, 0);
@@ -42,7 +43,7 @@ inline int threads_for([[maybe_unused]] int most, [[maybe_unused]] std::int64_t 
 #endif
 }
 
-/// Calls `work(share, shares)` on each thread. OpenMP may grant fewer than `threads`.
+/// Calls `work(part, parts)` on each thread. OpenMP may grant fewer than `threads`.
 template <std::invocable<int, int> Work>
 void on_threads([[maybe_unused]] int threads, Work const& work) {
 #if defined(_OPENMP)
@@ -64,19 +65,19 @@ void on_threads([[maybe_unused]] int threads, Work const& work) {
   work(0, 1);
 }
 
-/// Shares a table among threads, each of which adds to a `Sum` of its own, and merges those into
+/// Splits a table among threads, each of which adds to a `Sum` of its own, and merges those into
 /// `total`, if there is one.
 template <Row R, class Sum, std::invocable<R const&, std::int64_t, std::int64_t, Sum&> Work>
   requires requires(Sum sum) { sum.merge(sum); }
-void share_table(int threads, Table<R> const& table, Sum* total, Work work) {
+void split_table(int threads, Table<R> const& table, Sum* total, Work work) {
   int const team = threads_for(threads, table.elements / elements_per_thread);
-  on_threads(team, [&](int share, int shares) {
+  on_threads(team, [&](int part, int parts) {
     Sum sum{};
     for_each_piece(
-        table, table.elements * share / shares, table.elements * (share + 1) / shares,
+        table, table.elements * part / parts, table.elements * (part + 1) / parts,
         [&](R const& row, std::int64_t begin, std::int64_t end) { work(row, begin, end, sum); });
     if (total == nullptr) return;
-    if (shares == 1) return total->merge(sum);
+    if (parts == 1) return total->merge(sum);
 #if defined(_OPENMP)
 #pragma omp critical(keel_merge)
 #endif

@@ -155,8 +155,8 @@ struct DecideTask : DecideArrays {
       // The failing step's report stays, for the host to raise however late it looks.
       control->decision = {};
     } else {
-      judge(control->record,
-            {loss.read(), loss.given, &control->probe, 1, control->record.max_abs()});
+      reach_verdict(control->record,
+                    {loss.read(), loss.given, &control->probe, 1, control->record.max_abs()});
     }
     control->record = {};
     control->probe = {};
@@ -169,7 +169,7 @@ struct DecideTask : DecideArrays {
   }
 
  protected:
-  KEEL_HD KEEL_INLINE void judge(GradRecord const& record, Evidence evidence) const {
+  KEEL_HD KEEL_INLINE void reach_verdict(GradRecord const& record, Evidence evidence) const {
     control->base_rate = control->user_rate.given ? control->user_rate.read() : own_rate();
     decide(policies, {skip_budget, Rules::gradient_limit()}, record, evidence, *control,
            *PolicyProgress<D>::around(progress));

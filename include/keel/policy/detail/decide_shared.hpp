@@ -36,7 +36,7 @@ struct SharedDecideTask : Local, SharedFacts {
     }
     if (merged->drifted_rank >= 0) evidence.cause = Cause::replicas_differ;
     if (merged->rejected_rank >= 0) evidence.cause = run.rejection_cause();
-    this->judge(total.grads, evidence);
+    this->reach_verdict(total.grads, evidence);
 
     Outcome& outcome = run.outcome;
     outcome.stop = outcome.stop || total.stop != 0;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include <keel/core/detail/step_record.hpp>
+#include <keel/core/report.hpp>
 #include <keel/policy/clip.hpp>
 #include <keel/policy/detector.hpp>
 #include <keel/policy/scale.hpp>

@@ -56,7 +56,6 @@ struct AddGroups<List, std::vector<Group<R>>, Ps...> : AddGroups<List, Group<R>,
 /// The policies that kernels are compiled for, and their settings as data.
 template <Element W, UpdateRule R, RuleTypes List, StatePolicy St, DecisionSet D>
 struct StepPolicies {
-  using Weight = W;
   using Rule = R;
   using Rules = List;
   using State = St;

@@ -39,10 +39,9 @@ struct RowLoop<Cpu> {
     std::int64_t const each = plan.keeps || streams ? ceil_div(plan.width, 16) * 16 : 0;
     Buffer<Cpu> const scratch(device, static_cast<std::size_t>(threads * each) * sizeof(float),
                               Lifetime::scratch);
-    on_threads(threads, [&](int share, int shares) {
-      dispatch(cpu.isa,
-               RowsTask<Op>{op, plan.items * share / shares, plan.items * (share + 1) / shares,
-                            static_cast<float*>(scratch.data()) + share * each, streams});
+    on_threads(threads, [&](int part, int parts) {
+      dispatch(cpu.isa, RowsTask<Op>{op, plan.items * part / parts, plan.items * (part + 1) / parts,
+                                     static_cast<float*>(scratch.data()) + part * each, streams});
     });
   }
 };

@@ -100,6 +100,16 @@ struct StateFormat {
     return format;
   }
 
+  /// Whether the master alone is the value, and not what the weight lacks of it.
+  [[nodiscard]] bool master_is_copy() const {
+    if (!codec || master != DType::f32) return !codec;
+    float const value = 1;
+    alignas(float) std::byte weight[sizeof(float)];
+    float stored = 0;
+    codec.encode({&value, 1}, weight, &stored);
+    return stored == value;
+  }
+
   /// Visits the fields of a tensor with such weights, whose rule uses `slots` slots.
   template <std::invocable<StateField> Visit>
   void for_each_field(DType weights, int slots, Visit visit) const {

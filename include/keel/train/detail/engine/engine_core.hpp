@@ -126,14 +126,14 @@ class EngineCore {
 
   void refresh_masters() {
     require_between_steps("refresh_masters");
-    adopt_borrowed(model(), step(), [](std::size_t /*tensor*/) { return true; });
+    broadcast_borrowed(model(), step(), [](std::size_t /*tensor*/) { return true; });
   }
 
   void refresh_master(std::size_t index) {
     require_between_steps("refresh_master");
     if (Tensor const& tensor = tensors().all()[index]; tensor.declared)
       refuse("'", tensor.name, "' is declared, so only initialize and loading can write to it");
-    adopt_borrowed(model(), step(), [&](std::size_t tensor) { return tensor == index; });
+    broadcast_borrowed(model(), step(), [&](std::size_t tensor) { return tensor == index; });
   }
 
   void set_has_gradient(std::size_t index, bool present) {

@@ -50,7 +50,7 @@ class PassRunner final : public PassDriver {
   }
 
   void end_window() {
-    reducer_.share_usage(used_in_window_);
+    reducer_.sum_usage(used_in_window_);
     std::ranges::fill(used_in_window_, 0.0F);
   }
 

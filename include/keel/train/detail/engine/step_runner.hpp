@@ -60,8 +60,8 @@ class StepRunner {
   std::optional<Progress> run(std::int64_t position, bool wait) {
     store_.invalidate();
     if constexpr (!std::same_as<B, Cpu>) {
- if (offloaded()) return run_on_host(position);
-}
+      if (offloaded()) return run_on_host(position);
+    }
 
     Progress const* const progress = step_.layout().progress;
     comm_.main().copy(&records_.own()->last_update, &progress->summary, sizeof(ElementSummary));

@@ -148,7 +148,7 @@ class RecoveryRunner {
     taken_.resize(before(began) + 1);
     Snapshot const& snapshot = taken_.back();
     move_snapshot(state, snapshot.arrays, true);
-    state.spread(state.trained_slices(), [](TensorSlice const&) { return true; });
+    state.replicate_owned(state.trained_slices(), [](TensorSlice const&) { return true; });
     state.set_steps(snapshot.steps);
     state.finish_load(false);
 

@@ -65,7 +65,7 @@ class Reducer {
   }
 
   /// Follows the last round's pieces with which tensors had a gradient on any rank.
-  void share_usage(std::vector<float> const& used) {
+  void sum_usage(std::vector<float> const& used) {
     std::int64_t const bytes = std::ssize(used) * std::int64_t{sizeof(float)};
     if (used != sent_usage_) {
       sent_usage_ = used;

@@ -31,7 +31,7 @@ struct ShardedModel {
         bytes(measure()),
         device_memory(comm.main(), bytes.first, Lifetime::state),
         host_memory(comm.main(), bytes.second, Lifetime::pinned),
-        arrays(carve()),
+        arrays(lay_out()),
         has_gradient(tensors.all().size(), true) {
     Device<B> const& device = comm.main();
     device.zero(device_memory.data(), device_memory.bytes());
@@ -43,7 +43,7 @@ struct ShardedModel {
   /// Takes a list that differs only in its addresses. Every array stays where it is.
   void rebind(TensorList const& moved) {
     tensors = moved;
-    arrays = carve();
+    arrays = lay_out();
     upload_tables();
   }
 
@@ -52,7 +52,7 @@ struct ShardedModel {
     has_gradient[tensor] = present;
     if (tensors.all()[tensor].declared) return;
     comm.join();  // Side work may still read the old tables.
-    arrays = carve();
+    arrays = lay_out();
     upload_tables();
   }
 
@@ -94,7 +94,7 @@ struct ShardedModel {
     return {device.used(), host.used()};
   }
 
-  [[nodiscard]] ShardBuffers carve() const {
+  [[nodiscard]] ShardBuffers lay_out() const {
     Arena device(device_memory.data());
     Arena host(host_memory.data());
     return {device, host, tensors, layout, plan};

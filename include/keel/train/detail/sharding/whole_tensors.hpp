@@ -58,7 +58,7 @@ void write_tensor(Device<B> const& device, Step& step, Tensor const& tensor,
 
 /// Gives every rank rank 0's weights of some borrowed tensors, and sets their masters.
 template <Backend B, std::predicate<std::size_t> Chosen>
-void adopt_borrowed(ShardedModel<B> const& model, Step& step, Chosen chosen) {
+void broadcast_borrowed(ShardedModel<B> const& model, Step& step, Chosen chosen) {
   step.note_load();  // Also on a rank that holds no part of those weights.
   ProcessGroup<B>& comm = model.comm;
   comm.follow();
@@ -99,11 +99,16 @@ std::vector<float> read_tensor(ShardedModel<B> const& model, Step& step, std::si
 /// A hash of the masters of this rank's segments, which lie on `device`.
 template <Element T, Backend Holder>
 std::uint64_t master_checksum(Device<Holder> const& device, Step const& step) {
-  std::vector<Segment> rows(step.segments().begin(), step.segments().end());
-  for (Segment& row : rows) {
-    if (row.master == nullptr || step.format().master != DType::f32) continue;
-    row.weights = std::exchange(row.master, nullptr);
-    row.weight_type = DType::f32;
+  std::vector<Segment> rows;
+  bool const weights_count = !step.format().master_is_copy();
+  for (Segment row : step.segments()) {
+    if (row.master != nullptr && step.format().master == DType::f32) {
+      void* const master = std::exchange(row.master, nullptr);
+      if (weights_count) rows.push_back(row);
+      row.weights = master;
+      row.weight_type = DType::f32;
+    }
+    rows.push_back(row);
   }
   Results<Holder, ElementSummary> const summary(device);
   device.elementwise(CallTable(device, std::span(rows)).get(), Checksum<T>{}, summary.get());

@@ -114,13 +114,13 @@ class RunState {
 
   /// Collective. After each rank has written what it owns, gives all ranks what they all hold.
   template <std::predicate<TensorSlice const&> Written>
-  void spread(Written written) {
-    spread(slices(), written);
+  void replicate_owned(Written written) {
+    replicate_owned(slices(), written);
   }
 
   /// The same where the ranks have divided only `common` among them.
   template <std::predicate<TensorSlice const&> Written>
-  void spread(std::vector<TensorSlice> common, Written written) {
+  void replicate_owned(std::vector<TensorSlice> common, Written written) {
     std::erase_if(common, [](TensorSlice const& slice) { return !slice.everywhere; });
     for (int root = 0; root < world(); ++root) {
       for (TensorSlice slice : owned_slices(common, root, world())) {

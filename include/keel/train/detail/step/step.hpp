@@ -280,7 +280,8 @@ class Step {
 
   /// The size of `rows` if the tensor has none.
   static std::size_t first_row(std::span<Segment const> rows, std::int32_t tensor) {
-    auto const found = std::partition_point(rows.begin(), rows.end(), [&](Segment const& row) { return row.tensor < tensor; });
+    auto const found = std::partition_point(
+        rows.begin(), rows.end(), [&](Segment const& row) { return row.tensor < tensor; });
     bool const has = found != rows.end() && found->tensor == tensor;
     return has ? static_cast<std::size_t>(found - rows.begin()) : rows.size();
   }
