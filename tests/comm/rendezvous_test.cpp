@@ -13,7 +13,7 @@ TEST_CASE("a rendezvous ignores stale files and gives up on a missing rank") {
   auto const folder =
       std::filesystem::temp_directory_path() / ("keel-rendezvous-" + std::to_string(getpid()));
   std::filesystem::create_directories(folder);
-  auto const share = [&](int rank, std::string const& message, double seconds) {
+  auto const broadcast = [&](int rank, std::string const& message, double seconds) {
     return keel::detail::Rendezvous(folder / "id", {rank, 3}, seconds).broadcast(message);
   };
   // A run in which the ranks miss each other leaves a request and its reply behind.
@@ -22,10 +22,10 @@ TEST_CASE("a rendezvous ignores stale files and gives up on a missing rank") {
   check_refused<keel::CommError>([&] { broadcast(0, "old", 0.05); }, {"for rank 1 (and 1 more)"});
   REQUIRE(std::filesystem::exists(folder / "id.reply.1"));
 
-  auto early = std::async(std::launch::async, share, 1, "???", 60);
+  auto early = std::async(std::launch::async, broadcast, 1, "???", 60);
   std::this_thread::sleep_for(std::chrono::milliseconds(100));
-  auto root = std::async(std::launch::async, share, 0, "new", 60);
-  CHECK(share(2, "???", 60) == "new");
+  auto root = std::async(std::launch::async, broadcast, 0, "new", 60);
+  CHECK(broadcast(2, "???", 60) == "new");
   CHECK(early.get() == "new");
   CHECK(root.get() == "new");
   CHECK(std::filesystem::is_empty(folder));

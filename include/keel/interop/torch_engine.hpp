@@ -14,7 +14,7 @@ namespace keel {
 /// own.
 ///
 /// It also has all other members of `Engine`, but for `initialize`, `begin`, `rebind`,
-/// `loss_scale_ptr` and `cross_check`.
+/// `refresh_master`, `set_has_gradient`, `loss_scale_ptr` and `cross_check`.
 template <Backend B, Element T, class... Policies>
 class TorchEngine : detail::TorchModel<B, T>, Engine<B, T, Policies...> {
   using Model = detail::TorchModel<B, T>;
