@@ -118,7 +118,7 @@ void train(keel::Mpi const& ranks, char const* folder, std::int64_t last_step) {
 }  // namespace tutorial
 
 int main(int argc, char** argv) {
-  std::string_view const number = argc == 3 ? argv[2] : "60";
+  std::string const number = argc == 3 ? argv[2] : "60";
   char const* const end = number.data() + number.size();
   std::int64_t last_step = 0;
   if (argc < 2 || argc > 3 || std::from_chars(number.data(), end, last_step).ptr != end ||

@@ -10,7 +10,7 @@ struct FaultyRule {
   double lr = 1;
   int* calls = nullptr;  ///< Starts at 0. The reference goes first.
 
-  static constexpr int slots = 0;
+  static constexpr int slots = 1;
   struct Coefficients {
     float scalar, wide;
   };
@@ -20,8 +20,9 @@ struct FaultyRule {
   }
 
   template <keel::math::Value V>
-  KEEL_HD KEEL_INLINE static void apply(Coefficients rate, V& weight, V grad, V* /*slot*/) {
-    weight -= (sizeof(V) > sizeof(float) ? rate.wide : rate.scalar) * grad;
+  KEEL_HD KEEL_INLINE static void apply(Coefficients rate, V& weight, V grad, V* slot) {
+    slot[0] = (sizeof(V) > sizeof(float) ? rate.wide : rate.scalar) * grad;
+    weight -= slot[0];
   }
 };
 

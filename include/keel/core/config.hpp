@@ -5,9 +5,11 @@
     "keel needs C++20: pass -std=c++20, or in CMake link keel::keel, and keel::cuda for .cu files."
 #endif
 
+// NOLINTBEGIN(modernize-macro-to-enum): they are for the preprocessor.
 #define KEEL_VERSION_MAJOR 0
 #define KEEL_VERSION_MINOR 2
 #define KEEL_VERSION_PATCH 0
+// NOLINTEND(modernize-macro-to-enum)
 
 /// The release as one number that `#if` can compare: 1.2.3 is 10203.
 #define KEEL_VERSION (KEEL_VERSION_MAJOR * 10000 + KEEL_VERSION_MINOR * 100 + KEEL_VERSION_PATCH)

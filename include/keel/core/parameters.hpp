@@ -83,9 +83,8 @@ class TensorList {
 
   /// The tensor that holds an element, given its position among all elements.
   [[nodiscard]] Tensor const& at_position(std::int64_t position) const {
-    return *std::partition_point(tensors_.begin(), tensors_.end(), [&](Tensor const& tensor) {
-      return tensor.origin + tensor.count <= position;
-    });
+    return *std::ranges::partition_point(
+        tensors_, [&](Tensor const& tensor) { return tensor.origin + tensor.count <= position; });
   }
 
   /// Refuses a list that differs from this one in more than its addresses and gradient types.

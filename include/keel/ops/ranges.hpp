@@ -89,8 +89,7 @@ inline std::optional<std::string> first_difference(std::span<ProbeRange const> o
     return (std::max)(a - b, b - a) <= tolerance * (std::max)(a, b);
   };
   auto const find = [](std::span<ProbeRange const> list, std::string const& name) {
-    return std::find_if(list.begin(), list.end(),
-                        [&](ProbeRange const& range) { return range.name == name; });
+    return std::ranges::find(list, name, &ProbeRange::name);
   };
   for (ProbeRange const& a : ours) {
     auto const b = find(theirs, a.name);

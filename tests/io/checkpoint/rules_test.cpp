@@ -36,4 +36,16 @@ TEST_CASE("a checkpoint knows each tensor's rule, and only a changed one starts 
   CHECK((changed == std::vector{saved[0], std::vector<float>(40001), std::vector<float>(77)}));
 }
 
+TEST_CASE("slots that were saved under the compiler's name for a rule are still that rule's") {
+  Folder const folder;
+  keel::Checkpoints const checkpoints(folder.path());
+  RunView const saved =
+      view_after(1, {}, [&](SmallRun& run) { checkpoints.save(run.start(2).engine()); });
+  forge(checkpoints.list().at(0).path, "\"AdamW\"",
+        keel::detail::concat("\"", typeid(keel::AdamW).name(), "\""));
+  CHECK(saved == view_after(1, {}, [&](SmallRun& run) {
+          static_cast<void>(checkpoints.resume(run.engine()));
+        }));
+}
+
 }  // namespace test

@@ -94,16 +94,20 @@ TEST_CASE("an engine leaves alone a tensor that has no gradient, whatever is wri
     auto const masters = on_ranks(2, [&](Rank& rank) {
       GroupedRun run(rank, sharding);
       run.engine.set_has_gradient("matrix", false);
+      run.engine.set_has_gradient("gain", false);  // Its weight decay must not apply either.
       run.step("matrix");
+      std::vector<float> const gain = run.engine.master("gain");
       std::vector seen{run.engine.master("matrix"), run.engine.master("plain")};
       run.engine.set_has_gradient("matrix", true);
       run.step();
       seen.push_back(run.engine.master("matrix"));
+      seen.push_back(gain);
       return seen;
     })[1];
     CHECK((masters[0] == std::vector<float>(first.begin(), first.end())));
     CHECK((masters[1] == stepped_alone(GroupedRun::adam, 0, 1)));
     CHECK((masters[2] != masters[0]));
+    CHECK((masters[3] == stepped_alone(GroupedRun::adam, 2, 0)));
   }
 }
 

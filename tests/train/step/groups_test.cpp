@@ -63,6 +63,18 @@ TEST_CASE("each group's rule gives the bits that it gives alone, under one verdi
   CHECK(same_bits(run.opt.master("c"), run.alone(ThreeRules::sgd, {2, 4, 5})));
 }
 
+TEST_CASE("the most delicate rule sets the limit on every group's gradients") {
+  Tensor<float> const a({1}), b({1}), c({1});
+  keel::Parameters<half> params;
+  a.add_to(params, "a");
+  b.add_to(params, "b", {.group = "b"});
+  c.add_to(params, "c", {.group = "c"});
+  decltype(ThreeRules::opt) opt{backend(), params, keel::Group{"b", ThreeRules::lion},
+                                keel::Group{"c", ThreeRules::sgd}};
+  a.grads.fill(1e30F);
+  CHECK(opt.step().cause == keel::Cause::gradient_too_large);
+}
+
 TEST_CASE("a tensor holds only its own rule's slots") {
   ThreeRules const run;
   std::string fields;

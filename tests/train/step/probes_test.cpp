@@ -124,7 +124,8 @@ TEST_CASE("a cross-check passes a sound back end and names what a faulty one get
       backend(), model.params,
       FaultyRule{.calls =
                      scalar ? &calls : nullptr}}.cross_check();
-  REQUIRE(found.size() == 1);
+  REQUIRE(found.size() == 2);
+  check_mentions(to_string(found[1]), {"slot0 of 'w' at index 300 is 2"});
   check_mentions(to_string(found[0]),
                  {"weights of 'w' at index 300 is -2", "reference has -1", "1 element"});
 }

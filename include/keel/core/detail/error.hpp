@@ -17,6 +17,7 @@ namespace keel::detail {
 /// caller little to run or to build.
 class Part {
  public:
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size is kept too.
   Part(std::string_view text) : value_{.text = text.data()}, size_(std::ssize(text)) {}
   Part(std::string const& text) : Part(std::string_view(text)) {}
   Part(char const* text) : value_{.text = text}, size_(terminated) {}

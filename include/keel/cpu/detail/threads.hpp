@@ -22,8 +22,8 @@ inline constexpr std::int64_t elements_per_thread = 8 * chunk_size;
 template <Row R, std::invocable<R const&, std::int64_t, std::int64_t> Work>
 void for_each_piece(Table<R> const& table, std::int64_t first, std::int64_t last, Work work) {
   std::span<R const> const rows = table.host_rows();
-  auto row = std::partition_point(rows.begin(), rows.end(),
-                                  [&](R const& r) { return r.first_element + r.count <= first; });
+  auto row = std::ranges::partition_point(
+      rows, [&](R const& r) { return r.first_element + r.count <= first; });
   for (; row != rows.end() && row->first_element < last; ++row) {
     auto const boundary = [&](std::int64_t element) {
       auto const inside = greatest<std::int64_t>(element - row->first_element, 0);

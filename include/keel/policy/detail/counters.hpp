@@ -79,7 +79,7 @@ void visit_fields(State& state, F&& field) {
         }, "keel: a State's `fields` must take any keel::FieldVisitor.");
     auto const bytes = std::as_writable_bytes(std::span(&state, 1));
     for (std::size_t at = 0; at < bytes.size(); at += 8) {
-      std::size_t const size = least<std::size_t>(8, bytes.size() - at);
+      auto const size = least<std::size_t>(8, bytes.size() - at);
       std::int64_t word = 0;
       __builtin_memcpy(&word, &bytes[at], size);
       field(concat("word", at / 8, "of", bytes.size()), word);

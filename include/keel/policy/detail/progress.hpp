@@ -119,7 +119,7 @@ struct PolicyProgress {
 
   /// The whole of which `run` is the first member.
   KEEL_HD static PolicyProgress* around(Progress* run) {
-    return static_cast<PolicyProgress*>(static_cast<void*>(run));
+    return reinterpret_cast<PolicyProgress*>(run);
   }
 
   KEEL_DETAIL_ANY_SPACE

@@ -17,6 +17,7 @@
 #include <keel/train/detail/step/make_parts.hpp>
 #include <keel/train/detail/step/norms.hpp>
 
+// NOLINTBEGIN(bugprone-unchecked-optional-access): members are set once, during construction.
 namespace keel::detail {
 
 /// Owns a `Step` and brings it its gradients. It knows no policy.
@@ -159,3 +160,4 @@ class FrontEnd {
 };
 
 }  // namespace keel::detail
+// NOLINTEND(bugprone-unchecked-optional-access)

@@ -14,6 +14,7 @@
 #include <keel/train/detail/step/make_parts.hpp>
 #include <keel/train/detail/step/record_exchange.hpp>
 
+// NOLINTBEGIN(bugprone-unchecked-optional-access): members are set once, during construction.
 namespace keel::detail {
 
 /// A step over whole tensors in the user's own arrays.
@@ -161,3 +162,4 @@ class SharedOptimizerCore : public OptimizerCore<B> {
 };
 
 }  // namespace keel::detail
+// NOLINTEND(bugprone-unchecked-optional-access)

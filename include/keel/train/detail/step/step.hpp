@@ -280,15 +280,15 @@ class Step {
 
   /// The size of `rows` if the tensor has none.
   static std::size_t first_row(std::span<Segment const> rows, std::int32_t tensor) {
-    auto const found = std::partition_point(
-        rows.begin(), rows.end(), [&](Segment const& row) { return row.tensor < tensor; });
+    auto const found =
+        std::ranges::partition_point(rows, [&](Segment const& row) { return row.tensor < tensor; });
     bool const has = found != rows.end() && found->tensor == tensor;
     return has ? static_cast<std::size_t>(found - rows.begin()) : rows.size();
   }
 
   template <std::copyable T>
   void store(T* to, T const& value) const {
-    memory().store(to, &value, sizeof value);
+    memory().store(static_cast<void*>(to), static_cast<void const*>(&value), sizeof value);
   }
 
   void update(std::size_t rule, Table<Segment> const& table) const {
