@@ -30,6 +30,7 @@ add_subdirectory(gpt)
 add_subdirectory(plan)
 add_subdirectory(manual)
 add_subdirectory(tutorial)
+add_subdirectory(fine_tuning)
 
 if(NOT KEEL_BUILD_TESTS)
   return()

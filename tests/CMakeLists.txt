@@ -64,7 +64,7 @@ set(engine_cases
   train/sharding/same_bits_test.cpp train/engine/accumulation_test.cpp train/engine/verdict_test.cpp
   train/sharding/borrowed_test.cpp train/engine/pass_test.cpp train/engine/start_test.cpp train/step/communicator_test.cpp
   train/engine/blame_test.cpp train/recovery/engine_test.cpp train/engine/cross_check_test.cpp
-  train/engine/per_tensor_test.cpp train/state/run_state_test.cpp io/deepspeed/dispatch_test.cpp)
+  train/engine/failure_test.cpp train/engine/per_tensor_test.cpp train/state/run_state_test.cpp io/deepspeed/dispatch_test.cpp)
 
 include(io/checkpoint.cmake)
 
@@ -115,9 +115,14 @@ if(TARGET keel::nccl)
   keel_suite(cuda_engine ${cuda_engine_files})
   target_link_libraries(cuda_engine_tests PRIVATE keel::nccl checkpoint_test_support)
 
+  keel_suite(cuda_nccl comm/nccl_test.cu)
+  target_link_libraries(cuda_nccl_tests PRIVATE keel::nccl)
+
   keel_program(engine_rank cuda/engine_rank.cu)
   target_link_libraries(engine_rank PRIVATE keel::nccl)
-  keel_unoptimised(engine_rank)
+  keel_program(lost_peer cuda/lost_peer.cu)
+  target_link_libraries(lost_peer PRIVATE keel::nccl)
+  keel_unoptimised(engine_rank lost_peer)
 endif()
 
 keel_unity(layer_files layer.cpp ${layer_cases})

@@ -2,6 +2,6 @@
 #include "train.hpp"
 
 int main(int argc, char** argv) {
-  if (int const status = examples::use_device(0)) return status;
+  if (int const status = examples::use_device()) return status;
   return examples::run<examples::CudaMachine>(argc, argv);
 }

@@ -61,13 +61,19 @@ class CudaMachine {
   std::deque<thrust::device_vector<char>> held_;
 };
 
-/// Makes a device current and returns 0. If there is none such, it says so and gives an exit
+/// Makes a rank's device current and returns 0. If there is none such, it says so and gives an exit
 /// status: 77, which test runners take as skipped, or 1 if there is no device at all and
-/// KEEL_REQUIRE_GPU is set.
-inline int use_device(int device) {
-  if (cudaSetDevice(device) == cudaSuccess) return 0;
-  std::cerr << "there is no CUDA device " + std::to_string(device) + '\n';
-  return std::getenv("KEEL_REQUIRE_GPU") != nullptr && device == 0 ? 1 : 77;
+/// KEEL_REQUIRE_GPU is set. With KEEL_SAME_DEVICES, all ranks are known to see the same devices.
+inline int use_device(keel::Launch const& launch = {}) {
+  int visible = 0;
+  cudaGetDeviceCount(&visible);
+  bool const shared = std::getenv("KEEL_SAME_DEVICES") != nullptr;
+  try {
+    if (cudaSetDevice(shared ? launch.local_rank : launch.device(visible)) == cudaSuccess) return 0;
+  } catch (std::invalid_argument const&) {  // NOLINT(bugprone-empty-catch): it is said below.
+  }
+  std::cerr << "there is no CUDA device " + std::to_string(launch.local_rank) + '\n';
+  return std::getenv("KEEL_REQUIRE_GPU") != nullptr && launch.local_rank == 0 ? 1 : 77;
 }
 
 }  // namespace examples

@@ -5,9 +5,11 @@
 #include <cstdlib>
 #include <exception>
 #include <iostream>
+#include <stdexcept>
 #include <string>
 #include <thread>
 
+#include <keel/comm/launcher.hpp>
 #include <keel/comm/mpi.hpp>
 
 namespace examples {
@@ -26,6 +28,16 @@ inline void share_cores() {
 #endif
 }
 
+/// Under a launcher that MPI does not know, each process would be a whole job of its own.
+inline keel::Mpi one_job(keel::Mpi const& mpi) {
+  keel::Launch const launch = keel::detect_launch();
+  if (launch.world <= mpi.size()) return mpi;
+  throw std::runtime_error(std::string(launch.launcher) + " has started " +
+                           std::to_string(launch.world) + " processes, but MPI joins only " +
+                           std::to_string(mpi.size()) +
+                           "; start this program with mpirun, or with srun --mpi=pmix");
+}
+
 /// Runs `program` between MPI's start and end, with or without `mpirun`, and returns its exit
 /// status.
 template <std::invocable<keel::Mpi const&> Program>
@@ -34,7 +46,7 @@ int mpi_main(Program program) {
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
   share_cores();
   try {
-    int const status = program(keel::Mpi{});
+    int const status = program(one_job(keel::Mpi{}));
     MPI_Finalize();
     return status;
   } catch (std::exception const& error) {

@@ -72,12 +72,12 @@ int train_on_cuda(TrainOptions const& options) {
     throw std::runtime_error("this build lacks MPI or NCCL, so it runs on one device");
 #endif
   }
-  if (int const status = examples::use_device(0)) return status;
+  if (int const status = examples::use_device()) return status;
   return run(keel::SingleRank{});
 }
 
 int generate_on_cuda(GenerateOptions const& options) {
-  if (int const status = examples::use_device(0)) return status;
+  if (int const status = examples::use_device()) return status;
   Cublas machine;
   return with_precision(options.model.precision,
                         [&]<keel::Element T>(T /*tag*/) { decode<T>(machine, options); });

@@ -50,6 +50,7 @@ struct TrainOptions {
   std::optional<std::string> log;
   std::optional<std::string> save;
   std::optional<std::string> resume;
+  bool restart_data = false;
   int save_every = 0;
   int keep = 0;
   std::int64_t stop_after = 0;

@@ -53,12 +53,14 @@ void prepare_to_save(TrainOptions& options) {
   options.notes.push_back(
       "warning: '" + *options.save + "' holds a run saved at step " +
       std::to_string(found[0].step) +
-      ", whose checkpoints this one will replace; to continue it, give --resume " + *options.save);
+      ", which a later resume will no longer find first; to continue it, give --resume " +
+      *options.save);
 }
 
 bool resume(keel::RunRef engine, int rank, TrainOptions const& options) {
   if (!options.resume) return false;
-  keel::LoadedCheckpoint from = keel::Checkpoints(*options.resume).resume(engine);
+  keel::LoadedCheckpoint from =
+      keel::Checkpoints(*options.resume).resume(engine, {.restart_data = options.restart_data});
   if (rank != 0) return !from.fresh;
   if (!from.fresh) std::cout << "resumed after step " << from.step << " from " << from.path << '\n';
   if (!from.fresh && from.blob != own_settings(options))

@@ -32,6 +32,7 @@ constexpr examples::Flag own_flags[] = {
     {"--save-every", "N", "and every N steps"},
     {"--keep", "N", "keep the last N checkpoints (3)"},
     {"--resume", "DIR", "go on from the last good checkpoint, if there is one"},
+    {"--restart-data", "", "with --resume, take the data from its start, as other data needs"},
     {"--stop-after", "K", "end after step K, leaving the schedule as it is"}};
 
 gpt::Tokens read_tokens(std::optional<std::string> const& text,
@@ -64,6 +65,9 @@ gpt::TrainOptions read_options(examples::Flags const& flags) {
   bool const shuffle = !flags.has("--in-order");
   options.save = flags.text("--save");
   options.resume = flags.text("--resume");
+  options.restart_data = flags.has("--restart-data");
+  if (options.restart_data && !options.resume)
+    throw std::runtime_error("--restart-data needs --resume");
   if (!options.save && (flags.has("--save-every") || flags.has("--keep")))
     throw std::runtime_error("--save-every and --keep need --save");
   options.save_every = flags.integer("--save-every", 0, 0);

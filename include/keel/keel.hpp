@@ -9,3 +9,4 @@
 #include <keel/ops/update.hpp>
 #include <keel/optimizer.hpp>
 #include <keel/train/engine.hpp>
+#include <keel/train/share_scale.hpp>

@@ -36,7 +36,7 @@ SUBJECTS = {
     },
     "Policies": {
         "Update rules": "UpdateRule RuleStep max_slots policy/rules.*",
-        "Loss scales": "policy/scale.* policy/*_scale.* policy/peer_scales.*",
+        "Loss scales": "policy/scale.* policy/*_scale.* policy/peer_scales.* train/share_scale.*",
         "Clipping": "policy/clip.* AnyClip",
         "Schedules": "policy/schedule.* policy/peer_schedules.* AnySchedule",
         "Storing state": "StatePolicy policy/state.* ElementAccess RandomBits math/rounding.*",
@@ -54,6 +54,7 @@ SUBJECTS = {
     },
     "Checkpoints and weights": {
         "Checkpoints": "Checkpoints io/checkpoint* DamagedCheckpoint train/run_ref.*",
+        "Changing a model": "io/transfer_state.* io/edit_weights.*",
         "Loading weights": "io/load_weights.* io/saturation.*",
         "Exporting weights": "io/export_weights.*",
         "Safetensors files": "io/safetensors.*",

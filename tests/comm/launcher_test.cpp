@@ -18,7 +18,7 @@ std::string launch_with(std::vector<std::string> variables) {
   try {
     keel::Launch const launch = keel::detect_launch();
     text = keel::detail::concat(launch.launcher, " ", launch.rank, "/", launch.world, " ",
-                                launch.local_rank);
+                                launch.local_rank, launch.has_own_devices ? ", own devices" : "");
   } catch (std::invalid_argument const& error) {
     text = error.what();
   }
@@ -46,6 +46,32 @@ TEST_CASE("broken launcher variables are named") {
   check_mentions(launch_with({"RANK=x1", "WORLD_SIZE=8", "LOCAL_RANK=0"}), {"RANK", "'x1'"});
   check_mentions(launch_with({"RANK=8", "WORLD_SIZE=8", "LOCAL_RANK=0"}),
                  {"RANK is 8", "WORLD_SIZE is 8"});
+}
+
+TEST_CASE("what a container has left of torchrun's variables gives way") {
+  auto const under_mpirun = [](std::vector<std::string> variables) {
+    variables.insert(variables.end(), {"OMPI_COMM_WORLD_RANK=2", "OMPI_COMM_WORLD_SIZE=4",
+                                       "OMPI_COMM_WORLD_LOCAL_RANK=2"});
+    return launch_with(variables);
+  };
+  CHECK(under_mpirun({"RANK=0", "WORLD_SIZE=1"}) == "Open MPI 2/4 2");
+  CHECK(under_mpirun({"RANK=0", "WORLD_SIZE=1", "LOCAL_RANK=0"}) == "Open MPI 2/4 2");
+  CHECK(under_mpirun({"RANK=1", "WORLD_SIZE=2"}) == "Open MPI 2/4 2");
+  CHECK(under_mpirun({"RANK=0", "WORLD_SIZE=1", "LOCAL_RANK=0", "TORCHELASTIC_RUN_ID=x"}) ==
+        "torchrun 0/1 0");
+  CHECK(launch_with({"WORLD_SIZE=8"}) == "none 0/1 0");
+  CHECK(launch_with({"RANK=0", "WORLD_SIZE=1"}) == "none 0/1 0");
+  CHECK(launch_with({"RANK=", "WORLD_SIZE=", "LOCAL_RANK="}) == "none 0/1 0");
+}
+
+TEST_CASE("a rank that sees only its own devices takes the first") {
+  keel::Launch const launch{.rank = 7, .world = 8, .local_rank = 3};
+  CHECK(launch.device(4) == 3);
+  CHECK(launch.device(1) == 0);
+  check_refused([&] { return launch.device(2); }, {"local rank 3", "sees 2"});
+  CHECK(launch_with({"SLURM_PROCID=3", "SLURM_STEP_NUM_TASKS=4", "SLURM_LOCALID=3",
+                     "SLURM_GPUS_PER_TASK=2"}) == "Slurm 3/4 3, own devices");
+  CHECK(keel::Launch{.local_rank = 3, .has_own_devices = true}.device(2) == 0);
 }
 
 }  // namespace test

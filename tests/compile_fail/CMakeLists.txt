@@ -36,5 +36,6 @@ keel_must_not_compile(near_miss.cpp "errors: 13"
 if(TARGET keel::cuda)
   set(error "error.*__host__ function.*")
   keel_must_not_compile(host_only.cu "${error}this_rule_needs_KEEL_HD"
-    "${error}this_policy_needs_KEEL_HD" "${error}this_detector_needs_KEEL_HD")
+    "${error}this_policy_needs_KEEL_HD" "${error}this_detector_needs_KEEL_HD"
+    "${error}this_state_policy_needs_KEEL_HD")
 endif()

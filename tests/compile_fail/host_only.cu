@@ -25,8 +25,19 @@ struct Detector {
   keel::Cause inspect(State /*state*/, keel::StepFacts const& /*facts*/) const { return {}; }
 };
 
+struct State : keel::Fp32State {
+  template <keel::ElementAccess Io>
+  static void store_slot(Io io, float* slot, typename Io::Value value, keel::RoundingRng /*rng*/) {
+    io.store(slot, value);
+  }
+};
+
 void step(cudaStream_t stream, keel::Parameters<float> const& params) {
-  keel::Optimizer{keel::Cuda{stream}, params, Rule{}, Clip{},
+  keel::Optimizer{keel::Cuda{stream},
+                  params,
+                  Rule{},
+                  Clip{},
+                  State{},
                   keel::AnyOf{keel::NonFinite{}, Detector{}}}
       .step_async();
 }

@@ -1,6 +1,6 @@
 """Holds an engine's waits, traffic and memory on a CUDA simulator against keel's promises.
 
-Usage: check_engine.py SIMULATOR ENGINE_RANK_PROGRAM
+Usage: check_engine.py SIMULATOR ENGINE_RANK_PROGRAM LOST_PEER_PROGRAM
 """
 
 import json
@@ -13,14 +13,14 @@ from pathlib import Path
 WORLD = 4
 
 
-def run_ranks(arguments, started=WORLD, frozen=None):
+def run_ranks(arguments, started=WORLD, frozen=None, world=WORLD, program=sys.argv[2]):
     """Each rank's exit status, output and counts. A frozen rank is killed and left out."""
     with tempfile.TemporaryDirectory() as folder:
         processes = {
             rank: subprocess.Popen(
-                [sys.argv[1], "--report", f"{folder}/{rank}.json", sys.argv[2], f"{folder}/id"]
+                [sys.argv[1], "--report", f"{folder}/{rank}.json", program, f"{folder}/id"]
                 + [str(argument) for argument in arguments],
-                env=os.environ | {"RANK": str(rank), "WORLD_SIZE": str(WORLD), "LOCAL_RANK": "0"},
+                env=os.environ | {"RANK": str(rank), "WORLD_SIZE": str(world), "LOCAL_RANK": "0"},
                 stdout=subprocess.PIPE,
                 text=True,
             )
@@ -51,6 +51,8 @@ def check_step(stage, reduction, offload, rounds=2, units=32):
         assert 0 <= host - state - counts["total"]["peak_pinned_bytes"] < 0.02 * host + 1
         assert step["current_waits"] == (1 if offload else 0), step["host_syncs_by_call"]
         assert not step["allocations"] and step["local_bytes"] == 0
+        # A copy from pageable memory may wait. Offload's are from pinned memory.
+        assert offload or "host_to_device" not in step["memcpy"], step["memcpy"]
 
         for phase in ("reduce", "exchange", "offloaded step" if offload else "gather"):
             assert counts["ranges"][f"keel {phase}"]["collective_bytes_sent"] > 0, phase
@@ -76,6 +78,9 @@ def check_lost_peers():
     started = run_ranks([0, "plain", 0, 1, 1, 5], started=WORLD - 1)
     assert all(status == 3 for status, _, _ in started), started
     assert "waited 5 s" in started[0][1] and "for rank 3" in started[0][1], started
+    for mode, error in (("unwind", "the model failed"), ("graph", "collective of a graph")):
+        [(status, output, _)] = run_ranks([mode], 2, frozen=1, world=2, program=sys.argv[3])
+        assert status == 3 and "replayed" in output and error in output, (status, output)
     print("a frozen rank and a missing rank end the others with an error")
 
 

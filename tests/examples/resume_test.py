@@ -4,6 +4,7 @@ Usage: resume_test.py FOLDER_OF_PROGRAMS CASE
 """
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -56,6 +57,15 @@ def resumes_on_other_ranks(folder):
     assert records(folder / "log") == records(folder / "whole")
 
 
+def refuses_a_launcher_that_mpi_does_not_know(folder):
+    torchrun = {"RANK": "1", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "TORCHELASTIC_RUN_ID": "x"}
+    done = subprocess.run(
+        command(1, "--save", folder), env=os.environ | torchrun, capture_output=True, text=True
+    )
+    assert done.returncode == 1 and "torchrun has started 4" in done.stderr, done
+    assert not list(folder.iterdir())
+
+
 def falls_back_from_damage(folder):
     saves = ["--steps", 6, "--save", folder / "run", "--save-every", 3]
     whole = train(1, *saves)
@@ -78,6 +88,9 @@ def falls_back_from_damage(folder):
     train(1, "--steps", 1, "--save", folder / "new", "--log", folder / "new/log")
     reseeded = train(1, "--steps", 6, "--resume", folder / "run", "--seed", 5)
     assert reseeded.count("seed") == 1 and digest(reseeded) == digest(whole), reseeded
+    shorter = ["--steps", 7, "--resume", folder / "run", "--sequence", 4]
+    assert "restart_data" in run("train_gpt", *MODEL, *shorter, status=1)
+    assert "resumed after step 3" in train(1, *shorter, "--restart-data")
     older.unlink()
     assert older.name in run("train_gpt", *MODEL, "--resume", folder / "run", status=1)
 

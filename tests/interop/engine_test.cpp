@@ -116,4 +116,27 @@ TEST_CASE("two ranks' checkpoint goes on alone, and a stray write is refused", "
   check_refused([&] { return engine.step(); }, {"'out.bias'"});
 }
 
+TEST_CASE("an exception in one rank's backward pass costs one update", "[ranks]") {
+  keel::Mpi const mpi = world();
+  auto const digest = [&](bool throws) {
+    auto const net = TorchNet::make();
+    TorchEng engine{keel::Cpu{}, HalfParameters{net->named_parameters()}, mpi, five_samples};
+    if (mpi.rank() == 1 && throws) {
+      // The last layer has its gradient by the time that this is reached.
+      at::Tensor const hidden = torch::ones({1, 40}, at::requires_grad()) * 2;
+      hidden.register_hook(
+          [](at::Tensor const& /*grad*/) { throw std::runtime_error("no memory"); });
+      CHECK_THROWS(engine.backward(engine.micro_batches().at(0), 0.5, net->out(hidden).sum()));
+    } else if (mpi.rank() == 1) {
+      engine.abandon_update();
+    }
+    train_engine(*net, engine, 1);
+    CHECK(engine.report().cause == keel::Cause::abandoned);
+    train_engine(*net, engine, 2);
+    return engine.digest();
+  };
+  std::uint64_t const expected = digest(false);
+  CHECK(digest(true) == expected);
+}
+
 }  // namespace test

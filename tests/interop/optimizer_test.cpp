@@ -97,4 +97,20 @@ TEST_CASE("a loss must be one number, and one that is not finite is blamed") {
   CHECK(opt.step().applied());
 }
 
+TEST_CASE("a default dtype of 16 bits changes nothing") {
+  auto const trained = [](at::ScalarType usual) {
+    auto const net = TorchNet::make(at::kHalf);
+    TorchOpt opt{keel::Cpu{}, HalfParameters{net->named_parameters()},
+                 keel::DynamicScale{.initial = 256}};
+    at::Tensor const loss = net->loss(1);
+    torch::set_default_dtype(c10::scalarTypeToTypeMeta(usual));
+    opt.scale(loss).backward();
+    CHECK(opt.step(loss).applied());
+    torch::set_default_dtype(c10::scalarTypeToTypeMeta(at::kFloat));
+    return opt.slot("first.weight", 0);
+  };
+  CHECK(trained(at::kHalf) == trained(at::kFloat));
+  CHECK(trained(at::kBFloat16) == trained(at::kFloat));
+}
+
 }  // namespace test

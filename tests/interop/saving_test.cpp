@@ -1,6 +1,7 @@
 #include <sstream>
 
 #include <keel/io/checkpoint.hpp>
+#include <keel/io/transfer_state.hpp>
 
 #include "interop/support.hpp"
 #include "support/folder.hpp"
@@ -106,6 +107,34 @@ TEST_CASE("another model's archive is refused, and changes nothing") {
   later.save_to(stream);
   check_refused([&] { load(std::move(stream)); }, {"version 2"});
   CHECK(a.equal(torch::ones({2})));
+}
+
+TEST_CASE("torch::load keeps notes on the settings that differ") {
+  Folder const folder;
+  auto const net = TorchNet::make(at::kHalf);
+  TorchOpt opt{keel::Cpu{}, HalfParameters{net->named_parameters()}};
+  train_torch(*net, opt, 0, 2);
+  torch::save(opt, (folder / "opt.pt").string());
+  TorchOpt other{keel::Cpu{}, HalfParameters{net->named_parameters()}, keel::AdamW{.lr = 0.5}};
+  other.zero_grad();
+  torch::load(other, (folder / "opt.pt").string());
+  CHECK(other.load_notes() == std::vector<std::string>{"AdamW.lr was 0.001 and is now 0.5"});
+}
+
+TEST_CASE("a parameter is thawed by a transfer to a new optimizer") {
+  auto const net = TorchNet::make(at::kHalf);
+  net->out->weight.set_requires_grad(false);
+  TorchOpt opt{keel::Cpu{}, HalfParameters{net->named_parameters()}};
+  train_torch(*net, opt, 0, 2);
+  std::vector<float> const master = opt.master("first.weight");
+  net->out->weight.set_requires_grad(true);
+  TorchOpt next{keel::Cpu{}, HalfParameters{net->named_parameters()}};
+  keel::transfer_state(opt, next);
+  CHECK(next.master("first.weight") == master);
+  CHECK(next.slot("first.weight", 1) == opt.slot("first.weight", 1));
+  std::vector<float> const before = next.master("out.weight");
+  train_torch(*net, next, 2, 3);
+  CHECK((next.updates() == 3 && next.master("out.weight") != before));
 }
 
 }  // namespace test

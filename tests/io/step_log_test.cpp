@@ -7,7 +7,7 @@
 
 #include <keel/io/step_log.hpp>
 
-#include "support/catch.hpp"
+#include "support/folder.hpp"
 
 namespace test {
 
@@ -51,6 +51,17 @@ TEST_CASE("a log that cannot be written says where and why") {
                                    {"/no/such/log", "No such file"});
   if (!std::filesystem::exists("/dev/full")) skip("there is no /dev/full");
   check_refused<std::system_error>([] { keel::StepLog("/dev/full").write({}); }, {"No space left"});
+}
+
+TEST_CASE("a record that follows a failed write has its own line") {
+  Folder const folder;
+  keel::StepLog log(folder / "log");
+  {
+    SmallDisk const disk(4);
+    check_refused<std::system_error>([&] { log.write({}); }, {"log'"});
+  }
+  log.write({});
+  CHECK(read_file(folder / "log") == "{\"st\n" + keel::to_json({}) + '\n');
 }
 
 }  // namespace test

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <random>
 
@@ -153,6 +154,48 @@ TEST_CASE("a very slow climb keeps its date") {
     finding = run.step(2 + 2e-4 * i + 0.05 * run.noise());
   CHECK(finding.cause == keel::Cause::divergence);
   CHECK(finding.rising_since < 700);
+}
+
+TEST_CASE("a loss that is constant and then noisy is no divergence, wherever it lies") {
+  for (double const level : {0.0, -3.0, 2.0}) {
+    for (double const spread : {0.02, 5.0}) {
+      GuardedRun run(5);
+      for (int i = 0; i < 100; ++i) run.step(level, 0);
+      int skipped = 0;
+      for (int i = 0; i < 300; ++i) {
+        keel::Cause const cause = run.step(level + spread * run.noise()).cause;
+        REQUIRE(cause != keel::Cause::divergence);
+        skipped += cause != keel::Cause::none ? 1 : 0;
+      }
+      CHECK(skipped <= (spread < 1 ? 0 : 5));
+    }
+  }
+}
+
+TEST_CASE("adding a constant to every loss changes no verdict") {
+  auto const verdicts = [](unsigned seed, double shift) {
+    GuardedRun run(seed);
+    std::vector<keel::Cause> causes;
+    for (int i = 0; i < 900; ++i) {
+      double const trend = 3 * std::exp(-i / 60.0) + 0.01 * std::max(i - 600, 0);
+      double const loss =
+          i < 40 && seed % 2 == 0 ? 3 : trend + 0.03 * run.noise() + (i % 170 == 169 ? 3 : 0);
+      causes.push_back(run.step(loss + shift).cause);
+    }
+    return causes;
+  };
+  for (unsigned seed = 0; seed < 6; ++seed) {
+    std::vector<keel::Cause> const plain = verdicts(seed, 0);
+    CHECK(std::ranges::count(plain, keel::Cause::loss_spike) > 0);
+    CHECK(std::ranges::count(plain, keel::Cause::divergence) > 0);
+    for (double const shift : {-1000.0, -0.5, 40.0}) CHECK((verdicts(seed, shift) == plain));
+  }
+}
+
+TEST_CASE("a small loss is guarded as a large one is") {
+  GuardedRun run(6);
+  REQUIRE(run.flat(300, 2e-3, 1e-4) == 0);
+  CHECK(run.step(9e-3).cause == keel::Cause::loss_spike);
 }
 
 }  // namespace test

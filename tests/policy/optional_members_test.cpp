@@ -50,7 +50,8 @@ TEST_CASE("the guards' saved fields keep the names that checkpoints hold") {
   names += "| ";
   keel::DivergenceGuard{}.start().fields(note);
   CHECK(names ==
-        "loss.level loss.spread loss.count norm.level norm.spread norm.count in_a_row | loss.level "
+        "loss.level loss.spread loss.count norm.level norm.spread norm.count first last in_a_row | "
+        "loss.level "
         "loss.spread loss.count noise.level noise.spread noise.count last first best usual "
         "quiet_step in_a_row ");
 }

@@ -143,4 +143,22 @@ TEST_CASE("a schedule chosen at run time is the one it holds") {
   check_refused([] { keel::AnySchedule(keel::CosineDecay{}).validate(); }, {"CosineDecay.total"});
 }
 
+TEST_CASE("drop_last leaves out each epoch's short last batch") {
+  keel::LockedGlobalBatch const policy{
+      .samples = 32, .data = {.size = 100, .epochs = 2}, .drop_last = true};
+  std::vector<std::int64_t> starts;
+  for (keel::Window window = plan_window(policy, 0); window.samples > 0;
+       window = plan_window(keel::AnyBatchSize(policy), window.end())) {
+    CHECK(window.samples == 32);
+    starts.push_back(window.first);
+  }
+  CHECK(starts == std::vector<std::int64_t>{0, 32, 64, 100, 132, 164});
+  check_refused(
+      [] {
+        return plan_window(
+            keel::FixedAccumulation{.steps = 6, .data = {.size = 5}, .drop_last = true}, 0);
+      },
+      {"all 5 samples", "takes 6"});
+}
+
 }  // namespace test

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <sys/resource.h>
+
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -36,6 +39,25 @@ inline std::string read_file(Path const& path) {
 inline void write_file(Path const& path, std::string const& content) {
   std::ofstream(path, std::ios::binary) << content;
 }
+
+/// For a scope, a write past some size of file fails part of the way, as it does on a full disk.
+class SmallDisk {
+ public:
+  explicit SmallDisk(rlim_t bytes) {
+    REQUIRE(getrlimit(RLIMIT_FSIZE, &usual_) == 0);
+    rlimit const small{bytes, usual_.rlim_max};
+    REQUIRE(setrlimit(RLIMIT_FSIZE, &small) == 0);
+  }
+  SmallDisk(SmallDisk const&) = delete;
+  ~SmallDisk() {
+    setrlimit(RLIMIT_FSIZE, &usual_);
+    std::signal(SIGXFSZ, handler_);
+  }
+
+ private:
+  rlimit usual_{};
+  void (*handler_)(int) = std::signal(SIGXFSZ, SIG_IGN);
+};
 
 using Names = std::set<std::string>;
 

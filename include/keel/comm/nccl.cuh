@@ -2,6 +2,7 @@
 
 #include <nccl.h>
 
+#include <concepts>
 #include <cstddef>
 #include <cstring>
 #include <filesystem>
@@ -24,11 +25,11 @@ struct NcclOptions {
 /// The CUDA back end's communicator, on the current device. Use one device for each process.
 ///
 /// When a collective fails or passes the time limit, keel aborts the communicator, even a borrowed
-/// one, and throws `CommError` from its next call. Do not destroy a borrowed communicator after
-/// that.
+/// one, and throws `CommError` from its next call. Apart from that abort, it touches a borrowed
+/// one only inside its own calls. Make yours through `call`, which knows of an abort.
 class Nccl {
  public:
-  /// Borrows a communicator, blocking or not.
+  /// Borrows a communicator, blocking or not. Borrow it once, and copy this handle.
   /// @throws std::invalid_argument for a null `comm` or a bad time limit; CommError if NCCL fails.
   explicit Nccl(ncclComm_t comm, NcclOptions options = {}) {
     detail::check_timeout(options.timeout_seconds);
@@ -74,6 +75,17 @@ class Nccl {
     return true;
   }
 
+  /// Whether keel has aborted the communicator, which must then be neither used nor destroyed.
+  [[nodiscard]] bool aborted() const { return guard_->failed(); }
+
+  /// Makes NCCL calls of your own, one thread at a time and under the time limit. `calls` queues
+  /// work on `stream`, and returns NCCL's result.
+  /// @throws CommError if that is a failure, or the communicator has been aborted.
+  template <std::invocable<ncclComm_t> Calls>
+  void call(cudaStream_t stream, Calls calls) const {
+    guard_->call("call of the program's", stream, [&] { return calls(comm()); });
+  }
+
   void broadcast(Cuda on, void* data, std::size_t bytes, int root) const {
     guard_->call("broadcast", on.stream, [&] {
       return ncclBroadcast(data, data, bytes, ncclInt8, root, comm(), on.stream);
@@ -112,16 +124,14 @@ class Nccl {
   }
 
  private:
-  /// Non-blocking, so that a rank which never arrives cannot hold the others for ever.
   Nccl(ncclUniqueId id, int rank, int size, NcclOptions options) : rank_(rank), size_(size) {
     detail::check_timeout(options.timeout_seconds);
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    ncclComm_t created = nullptr;
-    ncclResult_t const result = ncclCommInitRankConfig(&created, size, id, rank, &config);
-    if (result != ncclInProgress) check_start(result);
+    auto const [result, created] =
+        detail::start_nccl(id, rank, size, detail::Seconds(options.timeout_seconds));
+    if (created == nullptr || (result != ncclSuccess && result != detail::nccl_in_progress))
+      throw CommError(detail::nccl_failure("start-up", rank, result, options.timeout_seconds));
     guard_ = std::make_shared<detail::NcclGuard>(created, true, rank, options.timeout_seconds);
-    guard_->call("start-up", std::nullopt, [] { return ncclInProgress; });
+    guard_->call("start-up", std::nullopt, [] { return detail::nccl_in_progress; });
   }
 
   static ncclUniqueId new_id(int rank) {

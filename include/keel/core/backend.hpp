@@ -16,6 +16,7 @@ namespace detail {
 ///
 ///   phase(name)                       a guard that names the work of its scope for a profiler
 ///   store(T* to, T value)             one write, in order with other work, without waiting
+///   store_bytes(to, from, bytes)      the same for a few thousand bytes
 ///   stats<T>(table, chunks, record)   gradient statistics; `chunks` may be null
 ///   elementwise(table, op, summary)     runs a `RowOp` over every element; `summary` may be null
 ///   write_and_measure(table, op, record, summary)
@@ -42,6 +43,15 @@ enum class Lifetime : std::uint8_t {
   pinned,   ///< The host's. A device can copy to and from it without waiting.
 };
 
+/// What to do when there is no memory for that.
+constexpr char const* memory_remedy(Lifetime lifetime) {
+  if (lifetime == Lifetime::scratch) return "free some memory, or pass fewer tensors in one call";
+  if (lifetime == Lifetime::pinned)
+    return "offloaded state and snapshots need less on more ranks, or with a smaller Rollback.keep";
+  return "state_bytes and engine_memory give the need, which a higher ZeRO stage on more ranks, "
+         "offload or a smaller StatePolicy lowers";
+}
+
 /// Every allocation is aligned to this many bytes.
 inline constexpr std::size_t allocation_alignment = 256;
 
@@ -57,7 +67,7 @@ concept Backend = requires(detail::Device<B> const device, void* data, std::size
   device.zero(data, bytes);        // Enqueues.
   device.copy(data, data, bytes);  // Enqueues. Either side may be pinned memory.
   device.synchronize();
-  device.upload(data, data, bytes);    // The source may be reused on return.
+  device.upload(data, data, bytes);    // The source may be reused on return. May wait.
   device.download(data, data, bytes);  // Waits.
 };
 

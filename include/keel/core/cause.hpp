@@ -24,6 +24,7 @@ enum class Cause : std::uint8_t {
   invalid_rate,         ///< The learning rate was negative or not finite. Fatal.
   non_finite_update,    ///< Some elements had no finite result and kept their state. Fatal.
   replicas_differ,      ///< The ranks' copies of the weights have drifted apart. Fatal.
+  abandoned,            ///< A pass was left unfinished, as by an exception.
 };
 
 /// Whether the gradients were at fault for not being finite: what lowers a dynamic scale.
@@ -66,6 +67,8 @@ constexpr char const* name_of(Cause cause) {
       return "non_finite_update";
     case Cause::replicas_differ:
       return "replicas_differ";
+    case Cause::abandoned:
+      return "abandoned";
   }
   return "unknown";
 }

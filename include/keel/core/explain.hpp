@@ -68,6 +68,8 @@ namespace detail {
                     place);
     case Cause::replicas_differ:
       return "the weights differ from rank 0's";
+    case Cause::abandoned:
+      return "the update was abandoned";
   }
   return {};
 }
@@ -87,6 +89,9 @@ namespace detail {
 }
 
 [[gnu::cold]] inline std::string describe_action(StepReport const& r) {
+  if (r.dropped_action == Action::retry) return "; a retry was asked for, but cannot help";
+  if (r.dropped_action == Action::roll_back)
+    return "; a rollback was asked for, but the policy keeps no snapshots";
   if (r.action == Action::retry) return "; the batch will be run again";
   if (r.action == Action::out_of_budget) return "; the recovery budget is spent";
   if (r.action == Action::none) return {};
@@ -140,6 +145,9 @@ namespace detail {
     case Cause::replicas_differ:
       return "Look for code that writes to the weights, a rate set on some ranks only, or a "
              "failing device.";
+    case Cause::abandoned:
+      return "See what the model threw there, and that each pass calls finish. If memory ran out, "
+             "use smaller micro-batches.";
   }
   return "";
 }
@@ -165,6 +173,11 @@ namespace detail {
   if (r.high_skip_rate)
     text += concat("; ", detail::brief(100 * r.skip_rate), "% of recent steps were skipped");
   if (r.adopted) text += "; this level is now taken as the usual one";
+  if (r.missing_samples > 0 && r.cause != Cause::abandoned) {
+    text += concat("; only ", r.samples, " of the batch's ", r.samples + r.missing_samples,
+                   " samples were run");
+  }
+  if (r.zero_rate) text += "; the learning rate stays at 0, so the schedule may be over";
   if (r.zero_gradients) text += "; every gradient is zero";
   if (r.underflow && r.cause != Cause::underflow) text += "; gradients are underflowing";
   if (r.saturated > 0) text += concat("; ", r.saturated, " weight(s) saturated");

@@ -61,13 +61,13 @@ struct Outcome {
   bool adopted = false;         ///< A detector has taken this step's level as the usual one.
   bool high_skip_rate = false;  ///< `skip_rate` is a quarter or more, over 20 steps at least.
   std::int64_t attempts = 0;    ///< Steps so far, this one included. A retry keeps its number.
-  std::int64_t updates = 0;     ///< Steps applied so far: the schedule's index for the next one.
+  std::int64_t updates = 0;     ///< Steps applied so far.
   std::int64_t skips = 0;       ///< Steps skipped so far.
   std::int64_t skips_in_a_row = 0;
   double skip_rate = 0;  ///< Over the last 64 steps.
 
   std::int64_t samples = 0;       ///< In an engine's step, over all ranks.
-  std::int64_t tokens = 0;        ///< The valid tokens in those samples.
+  std::int64_t tokens = 0;        ///< The valid tokens in those samples, with fractions rounded up.
   std::int64_t position = 0;      ///< Of the first of those samples.
   std::int64_t micro_batch = -1;  ///< The one at fault, where the cause tells; otherwise -1.
   std::int32_t rank = -1;         ///< The same for the rank.
@@ -88,11 +88,17 @@ struct Outcome {
   std::int64_t rising_since = 0;  ///< The step since which the loss has been above its best, or 0.
   std::int64_t diverged_at = 0;   ///< The step at which the last flagged divergence began, or 0.
 
-  std::int64_t tries = 0;          ///< Of this batch, this one included.
-  std::int64_t retries = 0;        ///< In the run so far.
-  std::int64_t rollbacks = 0;      ///< In the run so far.
-  std::int64_t restored_step = 0;  ///< After a rollback, the step whose state is back.
-  double rate_cut = 1;             ///< What rollbacks have multiplied the rate by.
+  std::int64_t tries = 0;                ///< Of this batch, this one included.
+  std::int64_t retries = 0;              ///< In the run so far.
+  std::int64_t rollbacks = 0;            ///< In the run so far.
+  std::int64_t restored_step = 0;        ///< After a rollback, the step whose state is back.
+  double rate_cut = 1;                   ///< What rollbacks have multiplied the rate by.
+  Action dropped_action = Action::none;  ///< One that was asked for, but could not be taken.
+
+  bool zero_rate = false;           ///< `lr` is 0 and was before, past any start of a warm-up.
+  std::int64_t schedule_start = 0;  ///< The count of updates at which the schedule last began.
+  double weight = 0;  ///< In an engine's step, the sum of what `begin` was given, with fractions.
+  std::int64_t missing_samples = 0;  ///< Of that step's batch, those that no pass ran.
 };
 
 }  // namespace detail

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <memory_resource>
 #include <type_traits>
 
@@ -41,6 +42,16 @@ __global__ void store_kernel(T* to, T value) {
   *to = value;
 }
 
+template <int Size>
+struct Payload {
+  unsigned char bytes[Size];
+};
+
+template <int Size>
+__global__ void store_bytes_kernel(unsigned char* to, Payload<Size> from, int count) {
+  for (int i = threadIdx.x; i < count; i += blockDim.x) to[i] = from.bytes[i];
+}
+
 template <>
 class Device<Cuda> {
  public:
@@ -63,14 +74,19 @@ class Device<Cuda> {
 
   [[nodiscard]] void* allocate(std::size_t bytes, Lifetime lifetime) const {
     refuse_capture("allocating memory");
+    auto const check = [&](cudaError_t code, char const* kind) {
+      if (code != cudaErrorMemoryAllocation)
+        return check_cuda(code, "allocating ", bytes, " bytes", kind);
+      cudaGetLastError();
+      throw CudaError(code, concat("allocating ", bytes, " bytes", kind), memory_remedy(lifetime));
+    };
     void* data = nullptr;
     if (lifetime == Lifetime::scratch) {
-      check_cuda(cudaMallocAsync(&data, bytes, cuda_.stream), "allocating ", bytes, " bytes");
+      check(cudaMallocAsync(&data, bytes, cuda_.stream), "");
     } else if (lifetime == Lifetime::pinned) {
-      check_cuda(cudaMallocHost(&data, bytes), "allocating ", bytes,
-                 " bytes of pinned host memory");
+      check(cudaMallocHost(&data, bytes), " of pinned host memory");
     } else if (cuda_.memory == nullptr) {
-      check_cuda(cudaMalloc(&data, bytes), "allocating ", bytes, " bytes of state");
+      check(cudaMalloc(&data, bytes), " of state");
     } else {
       data = cuda_.memory->allocate(bytes, allocation_alignment);
       if (!is_on_device(data)) {
@@ -116,7 +132,8 @@ class Device<Cuda> {
     if (bytes > 0) check_cuda(cudaMemsetAsync(data, 0, bytes, cuda_.stream), "clearing state");
   }
 
-  /// The source is pageable, so the runtime has copied it by the time this returns.
+  /// The source is pageable, so the runtime has copied it by the time this returns. To do that it
+  /// may wait for the stream.
   void upload(void* to, void const* from, std::size_t bytes) const {
     if (bytes == 0) return;
     refuse_capture("copying settings to the device");
@@ -146,6 +163,11 @@ class Device<Cuda> {
     launch("store", store_kernel<T>, {1, 1}, cuda_.stream, to, value);
   }
 
+  /// The bytes travel as kernel arguments, of which a launch takes 4,096.
+  void store_bytes(void* to, void const* from, std::size_t bytes) const {
+    bytes <= 128 ? store_in_parts<128>(to, from, bytes) : store_in_parts<4032>(to, from, bytes);
+  }
+
   template <Element T>
   void stats(Table<Segment> const& table, ChunkStats* chunks, GradRecord* record) const {
     launch_stats<T, TunedStatistics>(target_, TunedStatistics::on(target_.architecture), table,
@@ -172,6 +194,17 @@ class Device<Cuda> {
   }
 
  private:
+  template <int Size>
+  void store_in_parts(void* to, void const* from, std::size_t bytes) const {
+    for (std::size_t at = 0; at < bytes; at += Size) {
+      auto const count = least<std::size_t>(bytes - at, Size);
+      Payload<Size> part{};
+      std::memcpy(part.bytes, static_cast<std::byte const*>(from) + at, count);
+      launch("store", store_bytes_kernel<Size>, {1, 128}, cuda_.stream,
+             static_cast<unsigned char*>(to) + at, part, static_cast<int>(count));
+    }
+  }
+
   [[nodiscard]] bool is_on_device(void const* data) const {
     cudaPointerAttributes attributes{};
     check_cuda(cudaPointerGetAttributes(&attributes, data), "inspecting the pointer ", data);

@@ -12,10 +12,11 @@ namespace keel {
 /// A CUDA call failed.
 class CudaError : public std::runtime_error {
  public:
-  /// `action` is what failed, in words for the message.
-  CudaError(cudaError_t code, std::string_view action)
+  /// `action` is what failed and `remedy` what to do, in words for the message.
+  CudaError(cudaError_t code, std::string_view action, std::string_view remedy = {})
       : std::runtime_error(detail::concat("keel: ", action, " failed: ", cudaGetErrorName(code),
-                                          " (", cudaGetErrorString(code), ")")),
+                                          " (", cudaGetErrorString(code), ")",
+                                          remedy.empty() ? "" : "; ", remedy)),
         code_(code) {}
 
   /// What the call returned.

@@ -37,17 +37,28 @@ class TorchEngine : detail::TorchModel<B, T>, Engine<B, T, Policies...> {
   /// Runs the backward pass of a micro-batch's mean `loss` over `tokens` terms, under the loss
   /// scale, and adds its gradients to the update. It leaves them zero, so no `zero_grad` is needed.
   /// A parameter that no pass on any rank reaches is left alone by that update.
-  /// @throws std::invalid_argument if `loss` is not one number, or as `step_async` does.
+  /// @throws std::invalid_argument if `loss` is not one number, or as `step_async` does. Whatever
+  /// the backward pass throws abandons the update.
   void backward(MicroBatch const& batch, std::int64_t tokens, at::Tensor const& loss) {
+    backward(batch, static_cast<double>(tokens), loss);
+  }
+
+  /// The same for a weighted mean, given the sum of its weights.
+  template <LossWeight W>
+  void backward(MicroBatch const& batch, W const& weight, at::Tensor const& loss) {
     at::Tensor const value = Model::as_float(loss);
     require_unwritten();
     // First, because rounds that this rank has left out run here, and clear the gradients.
     Model::device().follow();
-    Pass const pass = Base::begin(batch, tokens);
+    Pass const pass = Base::begin(batch, weight);
     Model::device().lead();
-    if (tokens > 0) Model::scale(loss, Base::loss_scale_ptr()).backward();
-
-    Model::gather(Which::trained);
+    try {
+      if (static_cast<double>(weight) > 0) Model::scale(loss, Base::loss_scale_ptr()).backward();
+      Model::gather(Which::trained);
+    } catch (...) {
+      Model::free_gradients();  // The engine clears only those that it has been told of.
+      throw;
+    }
     Model::in_order([&] {
       Model::rebind(base());
       for (detail::TorchEntry const& entry : Model::entries())
@@ -71,7 +82,8 @@ class TorchEngine : detail::TorchModel<B, T>, Engine<B, T, Policies...> {
     return last;
   }
 
-  /// Collective. After writing to parameters: gives all ranks rank 0's, and resets their masters.
+  /// Collective. After writing to parameters: gives all ranks rank 0's, and resets the masters of
+  /// what has changed.
   void refresh_masters() {
     Model::gather(Which::all);
     Model::updating(Which::all, [&] {
@@ -80,10 +92,11 @@ class TorchEngine : detail::TorchModel<B, T>, Engine<B, T, Policies...> {
     });
   }
 
-  using Base::attempts, Base::clear_error, Base::digest, Base::done, Base::evaluate,
-      Base::grad_stats, Base::loss_scale, Base::master, Base::micro_batches, Base::norms,
-      Base::probes, Base::rank, Base::report, Base::request_stop, Base::set_group, Base::set_lr,
-      Base::slot, Base::track_norms, Base::updates, Base::warnings, Base::window, Base::world;
+  using Base::abandon_update, Base::attempts, Base::clear_error, Base::digest, Base::done,
+      Base::evaluate, Base::grad_stats, Base::loss_scale, Base::lr, Base::master,
+      Base::micro_batches, Base::norms, Base::probes, Base::rank, Base::report, Base::request_stop,
+      Base::set_group, Base::set_lr, Base::slot, Base::track_norms, Base::updates, Base::warnings,
+      Base::window, Base::world;
 
  private:
   Base& base() { return *this; }
@@ -114,6 +127,7 @@ class TorchEngine : detail::TorchModel<B, T>, Engine<B, T, Policies...> {
     engine.Model::gather(Which::all);
     engine.Model::in_order([&] { engine.Model::rebind(engine.base()); });
     auto state = run_state(engine.base());
+    state->finds_gradients = true;
     state->owner = static_cast<Model*>(&engine);
     state->after_load = [](void* model) { static_cast<Model*>(model)->give_back(Which::all); };
     return state;

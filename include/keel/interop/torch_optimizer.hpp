@@ -3,6 +3,7 @@
 #include <concepts>
 #include <memory>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include <keel/interop/detail/torch_archive.hpp>
@@ -17,8 +18,8 @@ namespace keel {
 /// that LibTorch has written to or moved. On CUDA its work is in order with the current stream.
 ///
 /// It also has these members of `Optimizer`: `report`, `clear_error`, `loss_scale`, `attempts`,
-/// `updates`, `set_lr`, `set_group`, `probes`, `grad_stats`, `track_norms`, `norms`, `master`,
-/// `slot` and `state_bytes`.
+/// `updates`, `lr`, `set_lr`, `set_group`, `probes`, `grad_stats`, `track_norms`, `norms`,
+/// `master`, `slot` and `state_bytes`.
 template <Backend B, Element T, class... Policies>
 class TorchOptimizer : detail::TorchModel<B, T>, Optimizer<B, T, Policies...> {
   using Model = detail::TorchModel<B, T>;
@@ -68,7 +69,7 @@ class TorchOptimizer : detail::TorchModel<B, T>, Optimizer<B, T, Policies...> {
   /// Frees the gradients, as LibTorch's optimizers do.
   void zero_grad() { Model::free_gradients(); }
 
-  /// Copies all weights into their masters. Needed only after a write that LibTorch does not count:
+  /// As `Optimizer::refresh_masters`. Needed only after a write that LibTorch does not count:
   /// one through `data()` or a pointer.
   void refresh_masters() {
     Model::gather(Which::trained);
@@ -84,16 +85,19 @@ class TorchOptimizer : detail::TorchModel<B, T>, Optimizer<B, T, Policies...> {
   }
 
   /// Reads them back, as `torch::load` does, and sets the trained weights from the masters. Returns
-  /// a note for each policy that starts fresh.
+  /// a note for each policy that starts fresh and each setting that differs.
   /// @throws std::invalid_argument for the state of another model or rule. Nothing has changed
   /// then.
   std::vector<std::string> load(torch::serialize::InputArchive& archive) {
-    return detail::read_archive(*run_state(*this), archive);
+    return notes_ = detail::read_archive(*run_state(*this), archive);
   }
 
-  using Base::attempts, Base::clear_error, Base::grad_stats, Base::loss_scale, Base::master,
-      Base::norms, Base::probes, Base::report, Base::set_group, Base::set_lr, Base::slot,
-      Base::state_bytes, Base::track_norms, Base::updates;
+  /// What the last `load` returned, which `torch::load` does not pass on.
+  [[nodiscard]] std::vector<std::string> const& load_notes() const { return notes_; }
+
+  using Base::attempts, Base::clear_error, Base::grad_stats, Base::loss_scale, Base::lr,
+      Base::master, Base::norms, Base::probes, Base::report, Base::set_group, Base::set_lr,
+      Base::slot, Base::state_bytes, Base::track_norms, Base::updates;
 
  private:
   Base& base() { return *this; }
@@ -101,12 +105,15 @@ class TorchOptimizer : detail::TorchModel<B, T>, Optimizer<B, T, Policies...> {
   /// Weights that still round from their masters keep the masters' low bits.
   void follow_model() {
     Model::rebind(base());
-    // Under any other storage the weights are part of their masters.
     using State = typename detail::Find<detail::Kind::state, Policies..., Fp32State>::type;
-    if (!std::same_as<typename State::template Master<T>, float>) return;
     for (detail::TorchEntry const& entry : Model::entries()) {
       at::Tensor const& weights = entry.weights.tensor();
       if (entry.options.frozen || weights.scalar_type() == at::kFloat || !entry.written()) continue;
+      // Under any other storage the weights are part of their masters, and cannot be compared.
+      if (!std::same_as<typename State::template Master<T>, float>) {
+        if (!std::is_void_v<typename State::template Master<T>>) Base::refresh_master(entry.name());
+        continue;
+      }
       std::vector<float> values = Base::master(entry.name());
       at::Tensor const precise = at::from_blob(values.data(), weights.sizes(), at::kFloat);
       if (!precise.to(weights.options()).equal(weights)) Base::refresh_master(entry.name());
@@ -117,6 +124,7 @@ class TorchOptimizer : detail::TorchModel<B, T>, Optimizer<B, T, Policies...> {
     opt.Model::gather(Which::all);
     opt.Model::in_order([&] { opt.follow_model(); });
     auto state = run_state(opt.base());
+    state->finds_gradients = true;
     state->owner = static_cast<Model*>(&opt);
     state->after_load = [](void* model) { static_cast<Model*>(model)->give_back(Which::all); };
     return state;
@@ -136,6 +144,7 @@ class TorchOptimizer : detail::TorchModel<B, T>, Optimizer<B, T, Policies...> {
   }
 
   bool zeroes_;
+  std::vector<std::string> notes_;
 };
 
 template <Backend B, Element T, class... Settings>

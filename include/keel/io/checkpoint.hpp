@@ -42,10 +42,9 @@ class Checkpoints {
   /// @throws std::system_error if it cannot be created or written.
   void prepare() const { detail::disk::make_writable_folder(folder_); }
 
-  /// Saves all of the run's state with rank 0's `blob`, and then removes old checkpoints. The new
-  /// one appears whole or not at all, and is on the disk when this returns.
-  /// @throws std::system_error if it cannot be written, or another process is saving there. The run
-  /// and its checkpoints are unchanged.
+  /// Saves all of the run's state with rank 0's `blob`, and then removes its old checkpoints, but
+  /// no other run's. The new one appears whole or not at all, and is on the disk when this returns.
+  /// @throws std::system_error if it cannot be written. The run and its checkpoints are unchanged.
   template <Checkpointable Run>
   SavedCheckpoint save(Run& run, std::string_view blob = {}) const {
     auto const state = run_state(run);
@@ -58,8 +57,8 @@ class Checkpoints {
   /// @throws DamagedCheckpoint if there are checkpoints but no good one, and otherwise as
   /// `load_checkpoint` does.
   template <Checkpointable Run>
-  [[nodiscard]] LoadedCheckpoint resume(Run& run) const {
-    return detail::disk::resume(*run_state(run), folder_);
+  [[nodiscard]] LoadedCheckpoint resume(Run& run, LoadOptions const& options = {}) const {
+    return detail::disk::resume(*run_state(run), folder_, options);
   }
 
   /// The last saved first. It reads no tensor, and one rank may call it alone.
@@ -78,14 +77,15 @@ class Checkpoints {
 
 /// Collective. Loads one checkpoint, from any world size, stage, back end or precision. State comes
 /// from the files and settings from the program, and a fatal verdict is cleared.
-/// @throws DamagedCheckpoint if its files are not what was saved; std::invalid_argument for one of
-/// another model or a later format; std::system_error if it cannot be read. Each leaves the run
-/// unchanged.
+/// @throws DamagedCheckpoint if its files are not what was saved; std::invalid_argument for a later
+/// format, or another model or size of data than `options` allow; std::system_error if it cannot be
+/// read. Each leaves the run unchanged.
 template <Checkpointable Run>
-LoadedCheckpoint load_checkpoint(Run& run, std::filesystem::path const& path) {
+LoadedCheckpoint load_checkpoint(Run& run, std::filesystem::path const& path,
+                                 LoadOptions const& options = {}) {
   using namespace detail::disk;
   auto const state = run_state(run);
-  return load_verified(*state, path, agreed_manifest(*state, path));
+  return load_verified(*state, path, agreed_manifest(*state, path), options);
 }
 
 }  // namespace keel

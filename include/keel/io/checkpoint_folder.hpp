@@ -33,7 +33,7 @@ struct CheckpointInfo {
   std::string problem = {};  ///< Why it cannot be loaded, if that is known.
 };
 
-// The folder of a run's checkpoints: their names, and which of them are kept.
+// The folder of a run's checkpoints: their names, and what they are.
 namespace detail::disk {
 
 /// Left by a resume that had to pass over a checkpoint, so that pruning does not count on it.
@@ -71,7 +71,6 @@ struct NamePattern {
 
 // Saves are numbered, because a run that goes back to an earlier step has to resume from there.
 inline constexpr NamePattern checkpoint_names{"step-", "-save-", "", 8, 1};
-inline constexpr NamePattern partial_names{".step-", "-save-", ".partial", 8, 1};
 inline constexpr NamePattern shard_names{"rank-", "-of-", ".safetensors", 5, 5};
 
 inline bool is_own_file(std::string const& name) {
@@ -88,23 +87,22 @@ inline bool note_damage(Path const& checkpoint, std::string const& cause) {
   }
 }
 
-/// A folder that does not exist has none.
-inline std::vector<std::string> names_in(Path const& folder) {
-  std::vector<std::string> names;
-  std::error_code error;
-  for (std::filesystem::directory_iterator at(folder, error), end; at != end; at.increment(error))
-    names.push_back(at->path().filename().string());
-  if (error && error != std::errc::no_such_file_or_directory)
-    fail_to("list", folder, error.value());
-  return names;
-}
-
-/// The checkpoints in a folder, the last saved first.
-inline std::vector<Path> find_checkpoints(Path const& folder) {
+/// The checkpoints in a folder, the last saved first. Adds a note for each thing that only has the
+/// name of one.
+inline std::vector<Path> find_checkpoints(Path const& folder, std::vector<std::string>& notes) {
   std::set<std::tuple<std::int64_t, std::int64_t, std::string>, std::greater<>> found;
   for (std::string const& name : names_in(folder)) {
     auto const numbers = checkpoint_names.match(name);
-    if (!numbers || !std::filesystem::is_directory(folder / name)) continue;
+    if (!numbers) continue;
+    if (std::error_code error; !std::filesystem::is_directory(folder / name, error)) {
+      // Any other error may hide a good checkpoint.
+      if (error && error != std::errc::too_many_symbolic_link_levels &&
+          error != std::errc::no_such_file_or_directory)
+        fail_to("inspect", folder / name, error.value());
+      notes.push_back(concat(quote(folder / name),
+                             " is passed over: ", error ? error.message() : "it is no folder"));
+      continue;
+    }
     // Pruning leaves a folder that has files of the user's.
     std::vector<std::string> const files = names_in(folder / name);
     if (files.empty() || std::ranges::any_of(files, is_own_file))
@@ -116,17 +114,17 @@ inline std::vector<Path> find_checkpoints(Path const& folder) {
   return paths;
 }
 
-/// Whether an error in reading a checkpoint is its fault, unlike a later format or a lack of
-/// permission, memory or descriptors.
+/// Whether an error in reading a checkpoint is its fault, unlike a later format, a lack of
+/// permission, memory or descriptors, or an error of the disk or the network, which may pass.
 inline bool shows_damage(std::exception const& error) {
   if (auto const* const system = dynamic_cast<std::system_error const*>(&error))
-    return system->code() == std::errc::no_such_file_or_directory ||
-           system->code() == std::errc::io_error;
+    return system->code() == std::errc::no_such_file_or_directory;
   return dynamic_cast<std::invalid_argument const*>(&error) != nullptr &&
          dynamic_cast<LaterVersion const*>(&error) == nullptr;
 }
 
 struct Listed : CheckpointInfo {
+  std::string run;                ///< Empty if its manifest cannot be read.
   std::int64_t rising_since = 0;  ///< A climb that may yet be flagged, after the one that was.
   bool spared = false;  ///< It cannot be read here and now, which does not make it damaged.
 
@@ -135,13 +133,15 @@ struct Listed : CheckpointInfo {
 
 inline std::vector<Listed> list_checkpoints(Path const& folder) {
   std::vector<Listed> list;
-  for (Path const& path : find_checkpoints(folder)) {
+  std::vector<std::string> strays;
+  for (Path const& path : find_checkpoints(folder, strays)) {
     Listed& listed = list.emplace_back();
     listed.path = path;
     if (auto const numbers = checkpoint_names.match(path.filename().string()))
       listed.step = numbers->first;
     try {
       Manifest const manifest = read_manifest(path);
+      listed.run = manifest.run;
       listed.diverged_at = manifest.diverged_at();
       listed.rising_since = manifest.rising_since();
       listed.finite = manifest.finite;
@@ -167,87 +167,6 @@ inline Listed const* way_back(std::span<Listed const> list, std::size_t index, s
     if (older.step < (earliest != nullptr ? *earliest : list[index]).step) earliest = &older;
   }
   return earliest;
-}
-
-/// The checkpoints that can go, from a list that starts with the one just saved.
-inline std::vector<Path> surplus(std::span<Listed const> list, std::int64_t keep) {
-  std::vector<Path> paths;
-  std::set<Listed const*> needed;
-  std::set<std::int64_t> steps;  // Of the good ones so far.
-  std::int64_t counted = 0;
-  bool has_non_finite = false;
-  for (std::size_t i = 0; i < list.size(); ++i) {
-    Listed const& one = list[i];
-    bool kept = counted < keep;
-    if (one.good()) {
-      // Only the way that led here counts, and not a branch that the run has gone back on.
-      if (kept && (steps.empty() || one.step < *steps.begin()) && one.step <= list[0].step)
-        ++counted;
-      bool const replaced = !steps.insert(one.step).second;
-      kept = !replaced && (kept || one.step > list[0].step);
-    } else if (one.problem.empty()) {
-      kept = !std::exchange(has_non_finite, true) && kept;
-    }
-    if (kept)
-      needed.insert({way_back(list, i, one.diverged_at), way_back(list, i, one.rising_since)});
-    if (!kept && !needed.contains(&one) && !one.spared) paths.push_back(one.path);
-  }
-  return paths;
-}
-
-/// Removes keel's files from a folder, and the folder if that empties it. Follows no link.
-inline void discard(Path const& folder) {
-  if (!std::filesystem::is_directory(std::filesystem::symlink_status(folder))) return;
-  for (std::string const& name : names_in(folder)) {
-    if (is_own_file(name) && ::unlink((folder / name).c_str()) != 0)
-      fail_to("remove", folder / name);
-  }
-  if (names_in(folder).empty()) std::filesystem::remove(folder);
-}
-
-/// The same where a failure must not stop the caller, or hide another error.
-inline bool try_discard(Path const& folder) {
-  try {
-    discard(folder);
-    return !std::filesystem::exists(std::filesystem::symlink_status(folder));
-  } catch (std::exception const&) {
-    return false;
-  }
-}
-
-/// Removes what killed saves have left, and names the next checkpoint.
-inline std::string prepare_folder(Path const& folder, std::int64_t step) {
-  std::int64_t last = 0;
-  for (std::string const& name : names_in(folder)) {
-    auto numbers = checkpoint_names.match(name);
-    if (auto const partial = partial_names.match(name); partial && !try_discard(folder / name))
-      numbers = partial;
-    if (numbers) last = (std::max)(last, numbers->second);
-  }
-  return checkpoint_names.name(step, last + 1);
-}
-
-/// The save has succeeded by now, so a failure here is only a note.
-inline std::vector<std::string> prune(Path const& folder, std::int64_t keep) {
-  std::vector<std::string> notes;
-  auto const attempt = [&](std::function<void()> const& action) {
-    try {
-      action();
-    } catch (std::exception const& error) {
-      notes.push_back("an old checkpoint stays: " + reason(error));
-    }
-  };
-  std::vector<Path> paths;
-  attempt([&] { paths = surplus(list_checkpoints(folder), keep); });
-  for (Path const& path : paths) {
-    attempt([&] {
-      if (std::filesystem::is_symlink(path)) return;
-      if (!std::ranges::all_of(names_in(path), is_own_file)) return discard(path);
-      commit(path, partial_of(path));  // So that a kill leaves no half of a checkpoint in sight.
-      discard(partial_of(path));
-    });
-  }
-  return notes;
 }
 
 }  // namespace detail::disk

@@ -17,16 +17,6 @@
 
 namespace keel {
 
-/// What a load or a resume did. The same on every rank, unless ranks hold models of their own.
-struct LoadedCheckpoint {
-  bool fresh = false;  ///< There was no checkpoint, and the run is as it was.
-  std::filesystem::path path = {};
-  std::int64_t step = 0;  ///< The run's `attempts()` when it was saved.
-  std::string blob = {};  ///< The bytes that were given to `save`.
-  /// Worth telling the user: what was passed over, what starts fresh, and which settings differ.
-  std::vector<std::string> notes = {};
-};
-
 namespace detail::disk {
 
 /// Blames the checkpoint where that is due. Nothing else is a reason to go back to an older one.
@@ -58,9 +48,10 @@ inline Manifest agreed_manifest(RunState& state, Path const& path) {
 }
 
 /// Collective. No rank changes its run until all have verified their parts.
-inline LoadedCheckpoint load_verified(RunState& state, Path const& path, Manifest const& manifest) {
+inline LoadedCheckpoint load_verified(RunState& state, Path const& path, Manifest const& manifest,
+                                      LoadOptions const& options) {
   std::unique_ptr<Match> match;
-  together(state, [&] { match = std::make_unique<Match>(state, path, manifest); });
+  together(state, [&] { match = std::make_unique<Match>(state, quote(path), manifest, options); });
   std::unique_ptr<CheckpointReader> reader;
   together(state, [&] {
     reading(path, [&] {
@@ -69,18 +60,11 @@ inline LoadedCheckpoint load_verified(RunState& state, Path const& path, Manifes
     });
   });
 
-  Saturation saturation(state);
-  overwrite_together(state, [&] { reader->load(saturation); });
-  state.replicate_owned([](TensorSlice const&) { return true; });
-  std::vector<std::int64_t> steps;
-  for (auto const& [saved, has_state] : match->sources)
-    steps.push_back(has_state ? saved->steps : 0);
-  state.set_counters(manifest.counters);
-  state.set_steps(steps);
-  state.finish_load(true);
-
-  LoadedCheckpoint loaded{false, path, manifest.step(), std::move(reader->blob), match->notes};
-  for (OutOfRange const& found : saturation.total()) loaded.notes.push_back(to_string(found));
+  Restorer restorer(state, *match);
+  overwrite_together(state, [&] { reader->load(restorer); });
+  LoadedCheckpoint loaded = restorer.finish();
+  loaded.path = path;
+  loaded.blob = std::move(reader->blob);
   if (!manifest.finite) loaded.notes.push_back(quote(path) + " holds values that are not finite");
   return loaded;
 }
@@ -91,8 +75,11 @@ inline bool is_checkpoint(Path const& path) {
          checkpoint_names.match((path / "").parent_path().filename().string());
 }
 
-inline std::string divergence_note(Path const& folder, Path const& loaded, std::int64_t began) {
-  std::vector<Listed> const list = list_checkpoints(folder);
+inline std::string divergence_note(Path const& folder, Path const& loaded,
+                                   Manifest const& manifest) {
+  std::vector<Listed> list = list_checkpoints(folder);
+  std::erase_if(list, [&](Listed const& one) { return one.run != manifest.run; });
+  std::int64_t const began = manifest.diverged_at();
   auto const at =
       static_cast<std::size_t>(std::ranges::find(list, loaded, &Listed::path) - list.begin());
   Listed const* const before = at < list.size() ? way_back(list, at, began) : nullptr;
@@ -104,17 +91,39 @@ inline std::string divergence_note(Path const& folder, Path const& loaded, std::
       " is ", quote(before->path));
 }
 
+/// Checkpoints under names of the user's, which a resume does not take.
+inline void note_renamed(Path const& folder, std::vector<std::string>& notes) {
+  std::vector<std::string> renamed;
+  std::error_code ignored;
+  for (std::string const& name : names_in(folder)) {
+    if (!name.starts_with('.') && std::filesystem::exists(folder / name / manifest_name, ignored))
+      renamed.push_back(name);
+  }
+  if (renamed.empty()) return;
+  std::ranges::sort(renamed);
+  notes.push_back(concat(
+      quote(folder),
+      " holds renamed checkpoints, which are loaded only by their own paths: ", some_of(renamed)));
+}
+
 /// Collective. Loads the last good checkpoint in a folder.
-inline LoadedCheckpoint resume(RunState& state, Path const& folder) {
-  Json const names = from_text(from_first_rank(state, [&] {
-    Json found = Json::array();
-    for (Path const& path : find_checkpoints(folder)) found.push_back(path.filename().string());
-    return found.empty() && is_checkpoint(folder) ? "null" : found.dump();
+inline LoadedCheckpoint resume(RunState& state, Path const& folder, LoadOptions const& options) {
+  Json const seen = from_text(from_first_rank(state, [&] {
+    std::vector<std::string> found;
+    std::vector<std::string> notes;
+    for (Path const& path : find_checkpoints(folder, notes))
+      found.push_back(path.filename().string());
+    if (found.empty() && is_checkpoint(folder)) return to_text(nullptr);
+    if (found.empty()) note_renamed(folder, notes);
+    return to_text(Json::array({found, notes}));
   }));
-  if (names.is_null()) return load_verified(state, folder, agreed_manifest(state, folder));
-  if (names.empty())
-    return {.fresh = true,
-            .notes = {quote(folder) + " has no checkpoint, so the run starts fresh"}};
+  if (seen.is_null()) return load_verified(state, folder, agreed_manifest(state, folder), options);
+  Json const& names = seen[0];
+  auto strays = seen[1].get<std::vector<std::string>>();
+  if (names.empty()) {
+    strays.insert(strays.begin(), quote(folder) + " has no checkpoint, so the run starts fresh");
+    return {.fresh = true, .notes = std::move(strays)};
+  }
 
   std::vector<std::string> passed;
   std::vector<std::pair<Path, std::string>> damaged;
@@ -129,7 +138,7 @@ inline LoadedCheckpoint resume(RunState& state, Path const& folder) {
             concat("the checkpoint ", quote(path), " holds values that are not finite"));
         continue;
       }
-      loaded = load_verified(state, path, manifest);
+      loaded = load_verified(state, path, manifest, options);
     } catch (DamagedCheckpoint const& error) {
       passed.push_back(damaged.emplace_back(path, reason(error)).second);
       continue;
@@ -139,10 +148,11 @@ inline LoadedCheckpoint resume(RunState& state, Path const& folder) {
       std::filesystem::remove(path / damage_note, ignored);
       for (auto const& [other, cause] : damaged) note_damage(other, cause);
       std::int64_t const began = manifest.diverged_at();
-      return began > 0 && !manifest.only_rising() ? divergence_note(folder, path, began) : "";
+      return began > 0 && !manifest.only_rising() ? divergence_note(folder, path, manifest) : "";
     });
     if (!divergence.empty()) loaded.notes.push_back(divergence);
     for (std::string& note : passed) note += "; falling back to " + quote(path);
+    loaded.notes.insert(loaded.notes.begin(), strays.begin(), strays.end());
     loaded.notes.insert(loaded.notes.begin(), passed.begin(), passed.end());
     return loaded;
   }

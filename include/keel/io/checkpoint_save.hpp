@@ -3,15 +3,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
-#include <keel/io/checkpoint_folder.hpp>
-#include <keel/io/detail/checkpoint/match.hpp>
+#include <keel/io/detail/checkpoint/describe_run.hpp>
+#include <keel/io/detail/checkpoint/run_folder.hpp>
 #include <keel/io/detail/checkpoint/shard.hpp>
 #include <keel/train/detail/state/run_values.hpp>
 
@@ -30,38 +29,27 @@ namespace detail::disk {
 class CheckpointWriter {
  public:
   CheckpointWriter(RunState& state, std::string_view blob, Counters counters)
-      : state_(state), blob_(blob), steps_(state.steps()) {
-    manifest_.counters = std::move(counters);
-    manifest_.settings = lines_of(state.settings());
-  }
+      : state_(state), blob_(blob), manifest_(describe_run(state, std::move(counters))) {}
 
   SavedCheckpoint save(Path const& folder, std::int64_t keep) {
-    std::optional<File> lock;
-    std::string const name = from_first_rank(state_, [&] {
-      make_folder(folder);
-      if (!lock.emplace(File::folder(folder)).try_lock())
-        fail_to("save while another process is saving to", folder, EBUSY);
-      std::string next = prepare_folder(folder, manifest_.step());
-      make_folder(partial_of(folder / next));
-      return next;
-    });
-    SavedCheckpoint saved{folder / name, manifest_.step()};
-    Path const partial = partial_of(saved.path);
+    RunFolder run_folder(folder, state_.history());
+    Path const partial =
+        folder / from_first_rank(state_, [&] { return run_folder.begin().filename().string(); });
     try {
       auto const parts = gather(state_, [&] { return to_text(write_part(partial)); });
-      std::string const notes = from_first_rank(state_, [&] {
-        std::vector<std::string> found = write_manifest(partial, parts);
-        commit(partial, saved.path);
-        for (std::string& note : prune(folder, keep)) found.push_back(std::move(note));
-        return to_text(found);
-      });
-      from_text(notes).get_to(saved.notes);
+      Json const done = from_text(from_first_rank(state_, [&] {
+        std::vector<std::string> notes = write_manifest(partial, parts);
+        Path const path = run_folder.commit(partial, manifest_.step());
+        run_folder.prune(manifest_, keep, notes);
+        return to_text(Json::array({path.filename().string(), notes}));
+      }));
+      return {folder / done[0].get<std::string>(), manifest_.step(),
+              done[1].get<std::vector<std::string>>()};
     } catch (...) {
       // A full disk gets its space back now, and not at the next save.
       if (state_.rank() == 0) try_discard(partial);
       throw;
     }
-    return saved;
   }
 
  private:
@@ -119,27 +107,13 @@ class CheckpointWriter {
         non_finite = tensor.name;
       return encode(type, values);
     };
-    SavedModel model;
+    SavedModel model = leads_model() ? describe_model(state_) : SavedModel{};
     model.shards.push_back(write_shard(partial / shard_names.name(state_.rank(), state_.world()),
                                        std::move(entries), manifest_.block_bytes, block));
-    if (leads_model()) model.tensors = describe_tensors();
     Json part = to_json(model);
     part["non_finite"] = non_finite;
     part["blob"] = leads_model() || !blob_.empty() ? to_hex(hash_of(bytes_of(blob_))) : "";
     return part;
-  }
-
-  [[nodiscard]] std::vector<SavedTensor> describe_tensors() const {
-    std::vector<SavedTensor> saved;
-    for (std::vector<std::string>& names : state_.tensors().names()) {
-      std::size_t const index = saved.size();
-      Tensor const& tensor = state_.tensors().all()[index];
-      saved.push_back({std::move(names), tensor.shape, name_of(tensor.weight_type),
-                       state_.slots_of(index), steps_[index]});
-      if (state_.rule_kind(index) != state_.rule_kind())
-        saved.back().rule = state_.rule_kind(index);
-    }
-    return saved;
   }
 
   std::vector<std::string> write_manifest(Path const& partial,
@@ -178,7 +152,6 @@ class CheckpointWriter {
 
   RunState& state_;
   std::string_view blob_;
-  std::vector<std::int64_t> steps_;
   Manifest manifest_;
 };
 

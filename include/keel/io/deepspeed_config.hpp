@@ -41,6 +41,8 @@ struct DeepSpeedOptions {
   /// Marks a missing value in `settings` instead of refusing it. The policies then hold stand-ins,
   /// so this is for looking at a config, not for training.
   bool allow_unresolved = false;
+  /// Clips at 1 if the file has no `gradient_clipping`, as DeepSpeed does since June 2026.
+  bool clip_by_default = false;
 };
 
 /// A setting in force, under DeepSpeed's name for it.

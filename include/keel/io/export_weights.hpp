@@ -2,6 +2,7 @@
 
 // Writes a run's weights as one file. It needs nlohmann/json and POSIX: link keel::safetensors.
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
@@ -50,7 +51,7 @@ class WeightsWriter {
         if (!path.has_filename() || std::filesystem::is_directory(path))
           fail_to("export weights to", path, EISDIR);
         make_folder(path.parent_path());
-        std::filesystem::remove(partial, ignored);
+        remove_leftovers(path);
         file_ = std::make_unique<File>(File::create(partial));
         file_->write(0, bytes_of(header));
       });
@@ -76,6 +77,19 @@ class WeightsWriter {
     std::int64_t position = 0;
     std::size_t bytes = 0;
   };
+
+  /// Removes what killed exports to the same path have left. A live one writes more often than
+  /// this.
+  static void remove_leftovers(Path const& path) {
+    namespace fs = std::filesystem;
+    auto const stale = fs::file_time_type::clock::now() - std::chrono::hours(1);
+    std::error_code error;
+    for (fs::directory_iterator at(path.parent_path() / ".", error), end; at != end;
+         at.increment(error)) {
+      if (!is_partial_of(at->path().filename().string(), path.filename().string())) continue;
+      if (at->last_write_time(error) < stale && !error) fs::remove(at->path(), error);
+    }
+  }
 
   [[nodiscard]] bool exports(Tensor const& tensor) const {
     return !state_.ranks_differ() || !tensor.options.replicated ||
@@ -182,7 +196,8 @@ class WeightsWriter {
 }  // namespace detail::disk
 
 /// Collective. Rank 0 writes every tensor whole into one safetensors file, a block at a time. The
-/// file appears whole or not at all. A tied tensor is written once, under its first name.
+/// file appears whole or not at all, whoever else writes to it. A tied tensor is written once,
+/// under its first name.
 /// @throws std::system_error if it cannot be written, and std::invalid_argument for a repeated name
 /// or a value that `dtype` cannot hold; on every rank.
 template <Checkpointable Run>

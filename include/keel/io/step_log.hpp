@@ -79,6 +79,10 @@ inline std::string to_json(StepReport const& r, std::initializer_list<Metric> me
   add("applied", r.applied() ? "true" : "false");
   add("updates", concat(r.updates));
   if (r.samples > 0) line += concat(", \"samples\": ", r.samples, ", \"tokens\": ", r.tokens);
+  if (r.weight > 0 && r.weight != static_cast<double>(r.tokens))
+    add("weight", json_number(r.weight));
+  if (r.missing_samples > 0) add("missing_samples", concat(r.missing_samples));
+  if (r.zero_rate) add("zero_rate", "true");
   if (r.cause != Cause::none) add("cause", json_text(name_of(r.cause)));
   if (r.action != Action::none) add("action", json_text(name_of(r.action)));
   if (r.action == Action::roll_back) add("restored_step", concat(r.restored_step));
@@ -110,14 +114,16 @@ class StepLog {
 
   /// @throws std::system_error if `path` cannot be opened for writing.
   explicit StepLog(std::string path, Mode mode = Mode::replace) : path_(std::move(path)) {
-    bool const unfinished = mode == Mode::append && ends_mid_line();
+    mid_line_ = mode == Mode::append && ends_mid_line();
     file_.reset(std::fopen(path_.c_str(), mode == Mode::append ? "ab" : "wb"));
     if (!file_) fail();
-    if (unfinished) put("\n");
+    // With no buffer, a write that fails says how far it got, and leaves nothing for the next.
+    static_cast<void>(std::setvbuf(file_.get(), nullptr, _IONBF, 0));
+    if (mid_line_) put("");
   }
 
   /// Adds the line that `to_json` gives, and flushes it.
-  /// @throws std::system_error if that fails.
+  /// @throws std::system_error if that fails. The next line still starts on its own.
   void write(StepReport const& report, std::initializer_list<Metric> metrics = {}) {
     put(to_json(report, metrics) + '\n');
   }
@@ -134,10 +140,11 @@ class StepLog {
     return old && std::fseek(old.get(), -1, SEEK_END) == 0 && std::fgetc(old.get()) != '\n';
   }
 
-  void put(std::string const& text) {
-    if (std::fwrite(text.data(), 1, text.size(), file_.get()) != text.size() ||
-        std::fflush(file_.get()) != 0)
-      fail();
+  void put(std::string text) {
+    if (mid_line_) text.insert(0, "\n");
+    std::size_t const written = std::fwrite(text.data(), 1, text.size(), file_.get());
+    if (written > 0) mid_line_ = text[written - 1] != '\n';
+    if (written < text.size()) fail();
   }
 
   [[noreturn]] void fail() const {
@@ -147,6 +154,7 @@ class StepLog {
 
   std::string path_;
   std::unique_ptr<std::FILE, Close> file_;
+  bool mid_line_ = false;
 };
 
 }  // namespace keel

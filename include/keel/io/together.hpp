@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <concepts>
 #include <exception>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <stdexcept>
@@ -42,6 +43,8 @@ inline std::string outcome_of(std::function<std::string()> const& action) {
     return "d" + reason(error);
   } catch (std::invalid_argument const& error) {
     return "i" + reason(error);
+  } catch (std::filesystem::filesystem_error const& error) {
+    return concat("s", error.code().value(), " cannot use '", error.path1().string(), "'");
   } catch (std::system_error const& error) {
     // The other side's exception adds the code's own words again.
     std::string const text = reason(error);

@@ -74,7 +74,26 @@ class CallCheck {
   std::vector<Region> read_;
 };
 
-/// The table of one call. A single row needs no memory.
+/// A back-end task that finds the row of each of a table's chunks.
+template <Row R>
+struct FindChunkRows {
+  R const* rows;
+  std::int32_t size;
+  std::int32_t* chunk_rows;
+
+  KEEL_HD static void once() {}
+  KEEL_HD void each(std::int64_t chunk) const {
+    // The last row that starts at or before it, since those with no elements have no chunk.
+    std::int32_t low = 0;
+    for (std::int32_t high = size; high - low > 1;) {
+      std::int32_t const middle = low + (high - low) / 2;
+      (rows[middle].first_chunk <= chunk ? low : high) = middle;
+    }
+    chunk_rows[chunk] = low;
+  }
+};
+
+/// The table of one call, made without waiting. A single row needs no memory.
 template <Backend B, Row R>
 class CallTable {
  public:
@@ -84,7 +103,15 @@ class CallTable {
       table_ = table_of(rows[0]);
     } else {
       Arena arena(memory_.data());
-      TableStorage<R>(arena, table_).fill(device, rows, table_);
+      TableStorage<R> const storage(arena, table_);
+      device.store_bytes(storage.rows, rows.data(), rows.size_bytes());
+      if (table_.chunks > 0) {
+        device.decide(FindChunkRows<R>{storage.rows, static_cast<std::int32_t>(table_.size),
+                                       storage.chunk_rows},
+                      table_.chunks);
+      }
+      table_.rows = storage.rows;
+      table_.chunk_rows = storage.chunk_rows;
     }
   }
 

@@ -85,6 +85,7 @@ struct NoProbes {
   static void record(ProbeLabel /*name*/, detail::ProbedRange auto const& /*values*/) {}
   static void record_gradient(ProbeLabel /*name*/, detail::ProbedRange auto const& /*values*/) {}
   static void set_active(bool /*active*/) {}
+  [[nodiscard]] static bool active() { return false; }
   static void reset() {}
   [[nodiscard]] static std::vector<ProbeRange> ranges() { return {}; }
 };
@@ -98,7 +99,7 @@ class Probes {
 
   /// Enqueues one read of `values`, in the forward or the backward pass. It neither waits nor
   /// allocates on the back end, so a CUDA graph can capture it.
-  /// @throws std::invalid_argument for a name of more than 63 bytes, one name too many, one that
+  /// @throws std::invalid_argument for a name of more than 255 bytes, one name too many, one that
   /// `record_gradient` has used, or memory that the back end cannot read.
   template <Element T>
   void record(ProbeLabel name, T const* values, std::int64_t count) {
@@ -122,6 +123,9 @@ class Probes {
 
   /// While inactive, calls return at once: for probing one step in many.
   void set_active(bool active) { active_ = active; }
+
+  /// What `set_active` was last given. True at first.
+  [[nodiscard]] bool active() const { return active_; }
 
   /// Forgets the ranges.
   void reset() { device_.zero(memory_.data(), memory_.bytes()); }
@@ -201,7 +205,7 @@ class Probes {
       return found->second.slot;
     }
     if (name.empty() || name.size() > detail::ProbeName::longest)
-      refuse("a probe's name must have 1 to 63 bytes, but '", name.substr(0, 80), "' has ",
+      refuse("a probe's name must have 1 to 255 bytes, but '", name.substr(0, 80), "' has ",
              name.size());
     if (std::ssize(entries_) == capacity_)
       refuse("the probe '", name, "' is one more than Probing.capacity, which is ", capacity_);

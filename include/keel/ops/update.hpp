@@ -52,6 +52,8 @@ template <UpdateRule Rule, Element W, Element G, StatePolicy State>
 struct DirectUpdate {
   using row_type = Segment;
   using rule_type = Rule;
+  using state_type = State;
+  using weight_type = W;
 
   typename Rule::Coefficients coefficients;
   Multiplier multiplier;

@@ -55,6 +55,10 @@ class AnySchedule {
   [[nodiscard]] std::string describe() const {
     return visit([](auto const& schedule) { return schedule.describe(); });
   }
+  /// The update at which its decay ends, or 0 if it has no end.
+  [[nodiscard]] std::int64_t total() const {
+    return visit([](auto const& schedule) { return detail::schedule_end(schedule); });
+  }
   [[nodiscard]] KEEL_HD double rate_factor(std::int64_t update) const {
     return visit([update](auto const& schedule) { return schedule.rate_factor(update); });
   }
@@ -82,14 +86,27 @@ class AnyClip {
 /// Any batch size policy, the user's own included.
 class AnyBatchSize {
  public:
-  Dataset data;  ///< A copy of the held policy's.
+  Dataset data;    ///< A copy of the held policy's.
+  bool drop_last;  ///< The same, or false.
 
   template <class P>
     requires(!std::same_as<P, AnyBatchSize> && BatchSizePolicy<P>)
-  AnyBatchSize(P const& policy) : data(policy.data), held_(std::make_shared<Held<P>>(policy)) {}
+  AnyBatchSize(P const& policy)
+      : data(policy.data),
+        drop_last(detail::drops_last(policy)),
+        held_(std::make_shared<Held<P>>(policy)) {}
 
   void validate() const { held_->validate(); }
-  [[nodiscard]] std::string describe() const { return held_->describe() + data.describe(); }
+  [[nodiscard]] std::string describe() const {
+    return held_->describe() + data.describe() + (drop_last ? "drop_last = 1\n" : "");
+  }
+
+  /// Sets the seed of `data` and of the held policy's, which may look samples up itself.
+  void set_seed(std::uint64_t seed) {
+    if (seed != data.seed) held_ = held_->with_seed(seed);
+    data.seed = seed;
+  }
+
   [[nodiscard]] std::int64_t window_size(std::int64_t position, std::int64_t available,
                                          int world) const {
     return held_->window_size(position, available, world);
@@ -102,6 +119,7 @@ class AnyBatchSize {
   struct Interface {
     virtual ~Interface() = default;
     virtual void validate() const = 0;
+    [[nodiscard]] virtual std::shared_ptr<Interface const> with_seed(std::uint64_t) const = 0;
     [[nodiscard]] virtual std::string describe() const = 0;
     [[nodiscard]] virtual std::int64_t window_size(std::int64_t, std::int64_t, int) const = 0;
     [[nodiscard]] virtual std::int64_t micro_size(std::int64_t, std::int64_t) const = 0;
@@ -113,6 +131,12 @@ class AnyBatchSize {
 
     explicit Held(P given) : policy(std::move(given)) {}
     void validate() const override { detail::validate_plan(policy); }
+    [[nodiscard]] std::shared_ptr<Interface const> with_seed(
+        [[maybe_unused]] std::uint64_t seed) const override {
+      auto copy = std::make_shared<Held>(policy);
+      if constexpr (requires { copy->policy.data.seed = seed; }) copy->policy.data.seed = seed;
+      return copy;
+    }
     [[nodiscard]] std::string describe() const override { return detail::describe(policy); }
     [[nodiscard]] std::int64_t window_size(std::int64_t position, std::int64_t available,
                                            int world) const override {

@@ -12,7 +12,8 @@
 namespace keel {
 
 /// Says how many samples go into the update, and the micro-batch, that start at a position. Either
-/// answer is cut to the `available` samples, and must be at least 1.
+/// answer is cut to the `available` samples, and must be at least 1. If an optional `drop_last`
+/// is true, an update that would be cut short by its epoch's end is left out.
 template <class P>
 concept BatchSizePolicy =
     std::copyable<P> && requires(P const policy, std::int64_t position, std::int64_t available) {
@@ -26,6 +27,17 @@ namespace detail {
 /// The most samples in one update. A plan lists an update's micro-batches, so it has to end.
 inline constexpr std::int64_t max_window = std::int64_t{1} << 30;
 
+template <BatchSizePolicy P>
+constexpr bool drops_last([[maybe_unused]] P const& policy) {
+  if constexpr (requires { policy.drop_last(); }) {
+    return policy.drop_last();
+  } else if constexpr (requires { policy.drop_last; }) {
+    return policy.drop_last;
+  } else {
+    return false;
+  }
+}
+
 constexpr void check_batch(std::string_view name, std::int64_t value) {
   if (value < 1 || value > max_window) refuse(name, " must be between 1 and 2^30, but is ", value);
 }
@@ -37,6 +49,7 @@ struct FixedAccumulation {
   std::int64_t steps = 1;
   std::int64_t micro = 1;  ///< Samples in a micro-batch.
   Dataset data = {};
+  bool drop_last = false;  ///< Leave out an epoch's last update if it would be short.
 
   [[nodiscard]] std::string describe() const {
     return describe_settings("FixedAccumulation", {{"steps", steps}, {"micro", micro}});
@@ -61,6 +74,7 @@ struct LockedGlobalBatch {
   std::int64_t samples = 0;
   std::int64_t micro = 1;  ///< The most samples in a micro-batch.
   Dataset data = {};
+  bool drop_last = false;  ///< Leave out an epoch's last update if it would be short.
 
   [[nodiscard]] std::string describe() const {
     return describe_settings("LockedGlobalBatch", {{"samples", samples}, {"micro", micro}});
@@ -89,6 +103,7 @@ struct RampUp {
   std::int64_t ramp_samples = 0;
   std::int64_t micro = 1;  ///< The most samples in a micro-batch.
   Dataset data = {};
+  bool drop_last = false;  ///< Leave out an epoch's last update if it would be short.
 
   [[nodiscard]] std::string describe() const {
     return describe_settings("RampUp", {{"start", start},

@@ -17,21 +17,27 @@ struct RobustLevel {
   double spread;  ///< The mean distance from the level.
   std::int64_t count;
 
-  KEEL_HD void add(double value, std::int64_t window) {
+  /// `size` is that of a usual value. One that is `repeated` does not show that there is less
+  /// noise.
+  KEEL_HD void add(double value, std::int64_t window, double size, bool repeated) {
     double const share = 1 / static_cast<double>(least(++count, window));
     double step = value - level;
     if (count > 4) {
       // The second term lets a series that has been constant move at all.
-      double const limit = 3 * spread + 0.01 * distance(level, 0);
+      double const limit = 3 * spread + 0.01 * size;
       if (limit > 0) step = detail::least(detail::greatest(step, -limit), limit);
     }
     level += share * step;
-    if (count > 1) spread += share * (distance(step, 0) - spread);
+    if (count > 1 && !(repeated && distance(step, 0) < spread))
+      spread += share * (distance(step, 0) - spread);
   }
 
-  /// Whether `value` is above the level both by so many spreads and by this factor.
-  [[nodiscard]] KEEL_HD bool is_exceeded(double value, double deviations, double factor) const {
-    return value - level > detail::greatest(deviations * spread, (factor - 1) * distance(level, 0));
+  /// For values that are sizes themselves.
+  KEEL_HD void add(double value, std::int64_t window) { add(value, window, level, false); }
+
+  /// Whether `value` is above the level both by so many spreads and by `margin`.
+  [[nodiscard]] KEEL_HD bool is_exceeded(double value, double deviations, double margin) const {
+    return value - level > detail::greatest(deviations * spread, margin);
   }
 
   void fields(FieldVisitor auto&& field) {
@@ -41,26 +47,44 @@ struct RobustLevel {
   }
 };
 
+/// What a rise of the loss is measured against. The loss's own value will not do, because its zero
+/// is arbitrary. `noise` is 0 if it is not known, and `progress` is how far the loss has fallen.
+KEEL_HD inline double size_of_loss(double given, double noise, double progress) {
+  constexpr double usual = 2;  // Of a cross-entropy.
+  double const estimate = noise > 0 ? least(100 * noise, usual) : usual;
+  return greatest(given > 0 ? given : estimate, progress / 3);
+}
+
+inline std::string describe_loss_size(char const* type, double size) {
+  return size > 0 ? describe_settings(type, {{"loss_size", size}}) : "";
+}
+
 }  // namespace detail
 
-/// Skips a step whose loss or gradient norm is far above its recent level.
+/// Skips a step whose loss or gradient norm is far above its recent level. Adding a constant to
+/// every loss changes no verdict.
 struct SpikeGuard {
   double deviations = 7;         ///< A spike is so many mean deviations above the level.
-  double loss_factor = 1.3;      ///< It is also at least this multiple of the level.
-  double norm_factor = 5;        ///< The same multiple for the gradient norm.
+  double loss_factor = 1.3;      ///< The rise is also at least this, less 1, times the loss's size.
+  double norm_factor = 5;        ///< A norm is also at least this multiple of its level.
   std::int64_t window = 32;      ///< The steps that the level follows.
   std::int64_t warmup = 16;      ///< The steps to see before judging any.
   std::int64_t adopt_after = 5;  ///< After so many spikes in a row, the next is the new level.
+  double loss_size = 0;  ///< How large the loss usually is; 0 to estimate that from its changes.
 
   /// The recent levels, and the spikes in a row.
   struct State {
     detail::RobustLevel loss;
     detail::RobustLevel norm;
     std::int64_t in_a_row;
+    double first;  ///< The loss's level after the warm-up.
+    double last;
 
     void fields(FieldVisitor auto&& field) {
       loss.fields(detail::within("loss.", field));
       norm.fields(detail::within("norm.", field));
+      field("first", first);
+      field("last", last);
       field("in_a_row", in_a_row);
     }
   };
@@ -72,7 +96,8 @@ struct SpikeGuard {
                                       {"norm_factor", norm_factor},
                                       {"window", window},
                                       {"warmup", warmup},
-                                      {"adopt_after", adopt_after}});
+                                      {"adopt_after", adopt_after}}) +
+           detail::describe_loss_size(name(), loss_size);
   }
   void validate() const {
     using detail::check_at_least, detail::check_setting;
@@ -82,14 +107,19 @@ struct SpikeGuard {
     check_at_least("SpikeGuard.window", window, 2);
     check_at_least("SpikeGuard.warmup", warmup, 2);
     check_at_least("SpikeGuard.adopt_after", adopt_after, 1);
+    check_setting("SpikeGuard.loss_size", loss_size, loss_size >= 0, "at least 0");
   }
   [[nodiscard]] static State start() { return {}; }
 
   [[nodiscard]] KEEL_HD Finding inspect(State& state, StepFacts const& facts) const {
-    bool const loss_spike = facts.has_loss && state.loss.count >= warmup &&
-                            state.loss.is_exceeded(facts.loss, deviations, loss_factor);
-    bool const norm_spike = state.norm.count >= warmup &&
-                            state.norm.is_exceeded(facts.grad_norm, deviations, norm_factor);
+    double const size =
+        detail::size_of_loss(loss_size, state.loss.spread, state.first - state.loss.level);
+    bool const loss_spike =
+        facts.has_loss && state.loss.count >= warmup &&
+        state.loss.is_exceeded(facts.loss, deviations, (loss_factor - 1) * size);
+    bool const norm_spike =
+        state.norm.count >= warmup &&
+        state.norm.is_exceeded(facts.grad_norm, deviations, (norm_factor - 1) * state.norm.level);
     Finding finding;
     if (loss_spike || norm_spike) {
       if (++state.in_a_row <= adopt_after) {
@@ -102,20 +132,28 @@ struct SpikeGuard {
       finding.adopted = true;
     }
     state.in_a_row = 0;
-    if (facts.has_loss) state.loss.add(facts.loss, window);
-    state.norm.add(facts.grad_norm, window);
+    if (facts.has_loss) {
+      bool const repeated = facts.loss == state.last;
+      // A loss that has been constant has shown nothing of its noise.
+      if (state.loss.count > 1 && state.loss.spread == 0 && !repeated) state.loss = {};
+      state.loss.add(facts.loss, window, size, repeated);
+      if (state.loss.count <= warmup) state.first = state.loss.level;
+      state.last = facts.loss;
+    }
+    if (facts.grad_norm > 0) state.norm.add(facts.grad_norm, window);
     return finding;
   }
 };
 
 /// Reports a loss that has stayed well above its best level. It skips nothing, and needs steps to
-/// be given their loss.
+/// be given their loss. Adding a constant to every loss changes no verdict.
 struct DivergenceGuard {
-  double rise = 0.15;              ///< The level must be above the best by this share of it.
-  double deviations = 2.5;         ///< Also by so many of the usual changes from step to step.
+  double rise = 0.15;       ///< The level must be above the best by this share of the loss's size.
+  double deviations = 2.5;  ///< Also by so many of the usual changes from step to step.
   std::int64_t patience = 8;       ///< Both must hold for so many steps in a row.
   std::int64_t window = 16;        ///< The steps that the level follows.
   std::int64_t adopt_after = 200;  ///< After so many reports in a row, the level is the new usual.
+  double loss_size = 0;  ///< How large the loss usually is; 0 to estimate that from its changes.
 
   /// The loss's level now, and the ones that it is held against.
   struct State {
@@ -146,7 +184,8 @@ struct DivergenceGuard {
                                       {"deviations", deviations},
                                       {"patience", patience},
                                       {"window", window},
-                                      {"adopt_after", adopt_after}});
+                                      {"adopt_after", adopt_after}}) +
+           detail::describe_loss_size(name(), loss_size);
   }
   void validate() const {
     using detail::check_at_least, detail::check_setting;
@@ -155,25 +194,28 @@ struct DivergenceGuard {
     check_at_least("DivergenceGuard.patience", patience, 1);
     check_at_least("DivergenceGuard.window", window, 2);
     check_at_least("DivergenceGuard.adopt_after", adopt_after, 1);
+    check_setting("DivergenceGuard.loss_size", loss_size, loss_size >= 0, "at least 0");
   }
   [[nodiscard]] static State start() { return {}; }
 
   [[nodiscard]] KEEL_HD Finding inspect(State& state, StepFacts const& facts) const {
     if (!facts.has_loss) return {};
-    state.loss.add(facts.loss, window);
+    // A few changes, or none, say little of the noise.
+    double const noise = state.noise.count >= 4 ? state.noise.level : 0;
+    double const size = detail::size_of_loss(loss_size, noise, state.first - state.usual);
+    bool const repeated = state.loss.count > 0 && facts.loss == state.last;
+    state.loss.add(facts.loss, window, size, repeated);
     double const level = state.loss.level;
     if (state.loss.count <= window) state.first = state.best = state.usual = level;
     state.best = detail::least(state.best, level);
     state.usual = detail::least(state.usual, level);
 
-    // A loss that has fallen almost to zero doubles easily, so a climb must also undo a part of the
-    // progress.
-    double const climb = detail::greatest(rise * detail::distance(state.usual, 0),
-                                          rise / 3 * (state.first - state.usual));
-    double const margin = detail::greatest(climb, deviations * state.noise.level);
+    double const climb = rise * size;
+    double const margin = detail::greatest(climb, deviations * noise);
     // A diverging loss grows noisy, which must not raise the bar that it has to pass.
     std::int64_t const noise_window = 4 * detail::least(window, std::int64_t{1} << 60);
-    if (state.loss.count > 1 && (state.noise.count < noise_window || level <= state.usual + climb))
+    if (state.loss.count > 1 && !repeated &&
+        (state.noise.count < noise_window || level <= state.usual + climb))
       state.noise.add(detail::distance(facts.loss, state.last), noise_window);
     state.last = facts.loss;
 

@@ -11,6 +11,8 @@ namespace keel {
 struct Options {
   bool zero_grads = false;         ///< Clear gradients in the update pass, on skipped steps too.
   std::int64_t skip_budget = 100;  ///< The run ends with an error at this many skips in a row.
+  /// For an engine: how often one `Pass` may go forward through the units, from 1 to 64.
+  std::int64_t forward_passes = 1;
 };
 
 /// Turns on the probes that `probes()` lends. Without it, their calls compile to nothing.

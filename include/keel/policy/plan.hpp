@@ -27,7 +27,7 @@ struct MicroBatch {
 };
 
 /// The samples of one update, and one rank's share of them. It never crosses an epoch's end, so an
-/// epoch's last window may be short.
+/// epoch's last window may be short, unless the policy has `drop_last`.
 struct Window {
   std::int64_t first = 0;              ///< The position of its first sample.
   std::int64_t samples = 0;            ///< On all ranks; 0 once the last epoch is over.
@@ -54,15 +54,34 @@ constexpr void validate_plan(P const& policy) {
   policy.data.validate();
 }
 
+/// `position`, or the start of the next epoch if too few samples are left in this one.
+template <BatchSizePolicy P>
+constexpr std::int64_t next_whole_window(P const& policy, std::int64_t position, int world) {
+  while (std::int64_t const left = policy.data.left_in_epoch(position)) {
+    std::int64_t const wanted = policy.window_size(position, left, world);
+    if (wanted <= left || policy.data.size == 0) break;
+    if (left == policy.data.size)
+      refuse("drop_last would leave out all ", left, " samples, since an update takes ", wanted);
+    position += left;
+  }
+  return position;
+}
+
 /// `plan_window` for a policy that has been validated, which may read a whole data set's lengths.
 template <BatchSizePolicy P>
-constexpr Window cut_window(P const& policy, std::int64_t position, int world, int rank) {
+constexpr Window cut_window(P const& policy, std::int64_t position, int world, int rank,
+                            std::int64_t most_micro_batches = max_window) {
+  if (drops_last(policy)) position = next_whole_window(policy, position, world);
   Window window{position};
   std::int64_t const available = policy.data.left_in_epoch(position);
   if (available == 0) return window;
   window.samples = least<std::int64_t>(policy.window_size(position, available, world), available);
   check_batch("the batch policy's window", window.samples);
   for (std::int64_t at = position; at < window.end(); ++window.micro_batches) {
+    if (window.micro_batches == most_micro_batches) {
+      refuse("an update of ", window.samples, " samples has more than ", most_micro_batches,
+             " micro-batches, which fp32 cannot sum accurately; make them larger");
+    }
     std::int64_t const left = window.end() - at;
     auto const count = least<std::int64_t>(policy.micro_size(at, left), left);
     check_batch("the batch policy's micro-batch", count);

@@ -17,9 +17,9 @@ struct SnapshotPlan {
 };
 
 /// Says what follows a step that has a cause. It runs on the host, which therefore waits for every
-/// step, and it must answer alike on all ranks. An action that cannot be taken is dropped: a retry
-/// when the scale cannot fall, or a rollback with no snapshots. If an optional `enabled()` is
-/// false, it is not asked and nothing waits.
+/// step, and it must answer alike on all ranks. An action that cannot be taken is reported as
+/// `dropped_action`: a retry when the scale cannot fall, or a rollback with no snapshots. If an
+/// optional `enabled()` is false, it is not asked and nothing waits.
 template <class P>
 concept RecoveryPolicy = std::copyable<P> && requires(P const policy, StepReport const report) {
   { policy.respond(report) } -> std::same_as<Action>;
@@ -78,8 +78,9 @@ struct Rollback {
 
   [[nodiscard]] Action respond(StepReport const& report) const {
     Cause const cause = report.cause;
-    // Older weights mend neither of these.
-    if (budget == 0 || cause == Cause::invalid_rate || cause == Cause::empty_batch)
+    // Older weights mend none of these.
+    if (budget == 0 || cause == Cause::invalid_rate || cause == Cause::empty_batch ||
+        cause == Cause::abandoned)
       return Action::none;
     bool const stuck = report.skips_in_a_row >= skips && cause != Cause::scale_too_high;
     if (cause != Cause::divergence && !report.fatal && !stuck) return Action::none;

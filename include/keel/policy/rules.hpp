@@ -24,6 +24,7 @@ inline void check_beta(std::string_view name, double value) {
 template <UpdateRule Rule>
 int slots_used([[maybe_unused]] Rule rule) {
   if constexpr (requires { rule.slots_used(); }) {
+    check_at_least("a rule's slots_used()", rule.slots_used(), 0);
     return least<int>(rule.slots_used(), Rule::slots);
   } else {
     static_assert(

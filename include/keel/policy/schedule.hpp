@@ -12,7 +12,7 @@
 namespace keel {
 
 /// Gives the factor by which every group's rate is multiplied in an update. Updates count from 0,
-/// and skipped steps do not count.
+/// and skipped steps do not count. A resume says when an optional `total` has been reached.
 ///
 /// In the models below the factor rises in a line from `start` to 1 over `warmup` updates, then
 /// decays to `floor` at update `total`, and stays there. `total` has no default.
@@ -56,6 +56,19 @@ void check_schedule(std::string_view name, S const& schedule, std::int64_t least
     check_setting(concat(name, ".floor"), schedule.floor,
                   schedule.floor >= 0 && schedule.floor <= 1,
                   "a fraction of the peak rate, between 0 and 1");
+  }
+}
+
+/// A schedule's `total`, or 0 if it has none. Its factors tell nothing here, since a user's may
+/// come from a table on the device.
+template <Schedule S>
+std::int64_t schedule_end([[maybe_unused]] S const& schedule) {
+  if constexpr (requires { requires std::integral<decltype(schedule.total())>; }) {
+    return static_cast<std::int64_t>(schedule.total());
+  } else if constexpr (requires { requires std::integral<decltype(S::total)>; }) {
+    return static_cast<std::int64_t>(schedule.total);
+  } else {
+    return 0;
   }
 }
 

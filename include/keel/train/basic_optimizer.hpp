@@ -125,6 +125,10 @@ class Optimizer {
     core().step().set_rate(lr);
   }
 
+  /// The rate of tensors in no group, before the schedule: the last given to `set_lr`, or else the
+  /// rule's. It waits only to read a pointer.
+  [[nodiscard]] double lr() const { return core().step().base_rate(); }
+
   /// Replaces a group's settings. The empty name stands for the tensors in no group.
   /// @throws std::invalid_argument for an unknown name, a bad setting, or a rule whose type or
   /// number of slots is not the group's.
@@ -137,13 +141,15 @@ class Optimizer {
   }
 
   /// Says whether a tensor takes part in the following steps. One that does not is left alone: no
-  /// decay, no change to its slots or step count, and its gradient is neither read nor cleared.
+  /// decay, no change to its slots or step count, and its gradient is neither read nor cleared. A
+  /// checkpoint keeps that.
   /// @throws std::invalid_argument for a tensor that is unknown or frozen, or is to take part with
   /// no gradient buffer.
   void set_has_gradient(std::string_view name, bool present) {
     detail::Tensor const& tensor = tensors().all()[tensors().index_of(name)];
     check_can_take_part(tensor, present);
     core().step().set_gradient(segment_of(name), present ? tensor.grads : nullptr);
+    core().step().history().note_choice(tensors().index_of(name), present);
   }
 
   /// Takes the addresses of `params`, which must otherwise equal the first list, and keeps all
@@ -156,11 +162,11 @@ class Optimizer {
     core().rebind(tensors_of(params));
   }
 
-  /// Copies weights into their masters. Call it after writing to 16-bit weights, or the next update
-  /// puts the old values back, or under `RemainderState` the old low bits.
+  /// Call it after writing to 16-bit weights, or the next update puts the old values back. A master
+  /// that still rounds to its weight is kept, and the others become their weights.
   void refresh_masters() { core().step().refresh_masters(); }
 
-  /// The same for one tensor, so that the other masters keep their low bits.
+  /// The same for one tensor.
   /// @throws std::invalid_argument for an unknown name.
   void refresh_master(std::string_view name) {
     if (auto const* segment = core().step().find_segment(tensors().index_of(name))) {
@@ -225,7 +231,7 @@ class Optimizer {
 
   [[nodiscard]] std::vector<float> copy_out(detail::Segment const& segment,
                                             detail::Field field) const {
-    std::vector<float> values(static_cast<std::size_t>(segment.count));
+    std::vector<float> values = detail::host_floats(segment.count);
     read_field(core().device(), core().step().slice(segment), field, values);
     return values;
   }

@@ -4,9 +4,12 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <vector>
 
 #include <keel/train/cross_check.hpp>
@@ -20,13 +23,19 @@ namespace keel {
 struct BatchLoss {
   Number loss;
   std::int64_t tokens;
+  std::optional<double> weight = {};  ///< Counts in place of `tokens`, where terms have weights.
 };
 
 /// What `Engine::evaluate` found over all ranks' batches.
 struct Evaluation {
   double loss;  ///< The token-weighted mean; 0 if there were no tokens.
   std::int64_t tokens;
+  double weight = 0;  ///< `tokens`, with the fractions of any weights.
 };
+
+/// What weighted terms of a loss add up to: a number that need not be whole.
+template <class W>
+concept LossWeight = std::convertible_to<W, double> && !std::integral<W> && !std::is_enum_v<W>;
 
 /// An optimizer with a batch plan, accumulation, sharding and offload, on any number of ranks.
 ///
@@ -63,12 +72,12 @@ class Engine {
     core().initialize(std::move(fill));
   }
 
-  /// Collective. After writing to borrowed weights: gives all ranks rank 0's, and resets their
-  /// masters.
+  /// Collective. After writing to borrowed weights: gives all ranks rank 0's, and resets the
+  /// masters of the elements that have changed.
   /// @throws std::invalid_argument in the middle of an update.
   void refresh_masters() { core().refresh_masters(); }
 
-  /// Collective. The same for one tensor, so that the other masters keep their low bits.
+  /// Collective. The same for one tensor.
   /// @throws std::invalid_argument for a tensor that is unknown or declared.
   void refresh_master(std::string_view name) { core().refresh_master(index_of(name)); }
 
@@ -81,8 +90,11 @@ class Engine {
 
   // An update.
 
-  /// This rank's share of the coming update. It may be empty.
-  [[nodiscard]] std::vector<MicroBatch> micro_batches() const { return core().window().share; }
+  /// This rank's share of the coming update. It may be empty, and is once this rank has abandoned
+  /// the update.
+  [[nodiscard]] std::vector<MicroBatch> micro_batches() const {
+    return core().abandoned() ? std::vector<MicroBatch>{} : core().window().share;
+  }
 
   /// Starts a pass.
   /// @param tokens is the number of terms in its mean loss; with none, it is left out.
@@ -90,9 +102,21 @@ class Engine {
   /// @throws std::invalid_argument for another batch, tokens outside [0, 2^24], an unfinished pass,
   /// or tensors that have no values yet.
   Pass begin(MicroBatch const& batch, std::int64_t tokens) {
-    front_->set_micro_batch(tokens > 0 ? batch.index : -1);
-    return core().begin(batch, tokens);
+    return begin(batch, static_cast<double>(tokens));
   }
+
+  /// The same for a loss that is a weighted mean, given the sum of its weights: 0, or from 2^-40 to
+  /// 2^24. It is rounded to a float.
+  template <LossWeight W>
+  Pass begin(MicroBatch const& batch, W const& weight) {
+    front_->set_micro_batch(static_cast<double>(weight) > 0 ? batch.index : -1);
+    return core().begin(batch, static_cast<double>(weight));
+  }
+
+  /// Has the coming step skipped on all ranks, with `Cause::abandoned`. It is for a failure outside
+  /// a pass, since a pass that is left unfinished does the same. One rank may call it alone.
+  /// @throws std::invalid_argument while a unit's scope is open.
+  void abandon_update() { core().abandon_update(); }
 
   /// The engine's `Probes`, or `NoProbes` if its policies have no `Probing`.
   [[nodiscard]] auto& probes() { return front_->probes(); }
@@ -130,7 +154,8 @@ class Engine {
   /// Collective, between updates. Calls `forward(i, pass)` for each of this rank's `batches`, whose
   /// number may differ from rank to rank. It returns that batch's `BatchLoss`. No training state
   /// changes.
-  /// @throws std::invalid_argument in the middle of an update, or for a negative count.
+  /// @throws what `forward` throws, and then std::invalid_argument on the other ranks; the engine
+  /// can go on. std::invalid_argument in the middle of an update, or for a negative count.
   template <std::invocable<std::int64_t, Pass&> Forward>
   Evaluation evaluate(std::int64_t batches, Forward forward) {
     core().require_between_steps("evaluate");
@@ -140,23 +165,34 @@ class Engine {
     std::vector<std::int64_t> const counts = model.comm.host_all_gather(batches);
     detail::check_at_least("the number of evaluation batches", (std::ranges::min)(counts), 0);
     model.comm.main().zero(records.evaluation(), sizeof(detail::LossRecord));
+    std::exception_ptr failure;
     for (std::int64_t i = 0, rounds = (std::ranges::max)(counts); i < rounds; ++i) {
       passes.begin_evaluation();
-      if (i < batches) {
-        Pass pass(passes, steps.loss_scale_ptr(), false);
-        BatchLoss const result = forward(i, pass);
-        detail::check_at_least("an evaluation batch's tokens", result.tokens, 0);
-        result.loss.check(model.comm.main(), "the loss");
-        records.add_loss(records.evaluation(), result.loss, result.tokens, 0, 0);
+      try {
+        if (i < batches && !failure) {
+          Pass pass(passes, steps.loss_scale_ptr(), false);
+          BatchLoss const result = forward(i, pass);
+          double const weight = result.weight.value_or(static_cast<double>(result.tokens));
+          detail::check_setting("an evaluation batch's tokens or weight", weight,
+                                weight == 0 || (weight >= 0x1p-40 && weight <= 0x1p63),
+                                "0, or between 2^-40 and 2^63");
+          result.loss.check(model.comm.main(), "the loss");
+          records.add_loss(records.evaluation(), result.loss, weight, 0, 0);
+        }
+      } catch (...) {
+        failure = std::current_exception();  // Its peers still need this rank's collectives.
       }
       passes.end_evaluation();
     }
+    succeed_together(model.comm, [&] {
+      if (failure) std::rethrow_exception(failure);
+    });
     detail::LossRecord total{};
     for (auto const& part :
          model.comm.host_all_gather(detail::fetch(model.comm.main(), records.evaluation()))) {
       total.merge(part);
     }
-    return {total.mean(), static_cast<std::int64_t>(total.tokens)};
+    return {total.mean(), static_cast<std::int64_t>(total.tokens), total.weight.value()};
   }
 
   // Where the run is. These do not wait.
@@ -179,7 +215,8 @@ class Engine {
   /// Asks all ranks to stop; see `done`. Safe in a signal handler, and from any thread.
   void request_stop() noexcept { core().request_stop(); }
 
-  /// Things worth telling the user once, such as idle ranks. The same on every rank.
+  /// Things worth telling the user once, such as idle ranks or a short batch. The same on every
+  /// rank.
   [[nodiscard]] std::vector<std::string> const& warnings() const { return core().warnings(); }
 
   /// The loss scale in the back end's memory, at an address that never changes.
@@ -189,6 +226,9 @@ class Engine {
 
   /// The number by which to multiply the next loss. Waits.
   [[nodiscard]] float loss_scale() const { return core().progress().outcome.next_loss_scale; }
+
+  /// As `Optimizer::lr`.
+  [[nodiscard]] double lr() const { return core().parts().steps.base_rate(); }
 
   /// Steps applied. Waits.
   [[nodiscard]] std::int64_t updates() const { return core().progress().outcome.updates; }
@@ -228,15 +268,16 @@ class Engine {
   [[nodiscard]] GradStats grad_stats(std::string_view name) const {
     core().require_between_steps("grad_stats");
     std::size_t const tensor = index_of(name);
-    auto const tokens =
-        static_cast<double>(detail::greatest<std::int64_t>(core().progress().outcome.tokens, 1));
+    double const weight = core().progress().outcome.weight;
     detail::GradRecord record{};
     core().on_state_device(
         [&](auto const& device) { record = detail::measure_sums(device, core().step(), tensor); });
     core().merge_shards({&record, 1});
     GradStats stats = detail::summarise(record, core().tensors().all()[tensor].origin);
-    stats.norm /= tokens;
-    stats.max_abs /= tokens;
+    if (weight > 0) {
+      stats.norm /= weight;
+      stats.max_abs /= weight;
+    }
     return stats;
   }
 
@@ -269,7 +310,7 @@ class Engine {
 
   /// Between updates. As `Optimizer::set_has_gradient`, but `rebind` does not undo it. Give every
   /// rank the same value. A pass still lends the gradient of a declared tensor that takes no part,
-  /// and drops what is written there.
+  /// and drops what is written there. For a borrowed tensor it may wait.
   /// @throws std::invalid_argument for a tensor that is unknown or frozen.
   void set_has_gradient(std::string_view name, bool present) {
     core().set_has_gradient(index_of(name), present);
@@ -281,7 +322,17 @@ class Engine {
     return core().tensors().index_of(name);
   }
 
+  /// Lets a handler save. The other ranks are taking this step.
+  void skip_abandoned() {
+    try {
+      step();
+    } catch (
+        TrainingError const&) {  // NOLINT(bugprone-empty-catch): the next step raises it again.
+    }
+  }
+
   friend std::unique_ptr<detail::RunState> run_state(Engine& engine) {
+    if (engine.core().abandoned()) engine.skip_abandoned();
     engine.core().require_between_steps("saving or loading");
     return engine.front_->state();
   }

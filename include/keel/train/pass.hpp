@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <string_view>
 #include <utility>
 
@@ -84,15 +85,20 @@ class [[nodiscard]] UnitScope : public detail::TensorAccess {
 /// One micro-batch's forward and backward pass, or an evaluation's forward pass.
 ///
 /// Units open one at a time, in declared order and then in reverse; any may be left out. The root
-/// unit is open throughout.
+/// unit is open throughout. A training pass that ends without `finish`, as by an exception,
+/// abandons its update.
 class [[nodiscard]] Pass : public detail::TensorAccess {
  public:
   /// For the engine: a pass comes from `Engine::begin` or `Engine::evaluate`.
-  Pass(detail::PassDriver& driver, float const* loss_scale, bool training)
-      : TensorAccess(driver), loss_scale_(loss_scale), training_(training) {}
+  Pass(detail::PassDriver& driver, float const* loss_scale, bool training,
+       std::shared_ptr<void> lease = {})
+      : TensorAccess(driver),
+        loss_scale_(loss_scale),
+        training_(training),
+        lease_(std::move(lease)) {}
 
   /// Lends a unit's weights. Inside that unit's backward scope it may be opened again, to
-  /// recompute.
+  /// recompute. Going back to an earlier unit starts the next of `Options::forward_passes`.
   /// @throws std::invalid_argument for a unit that is unknown or out of order, or while another's
   /// scope is open.
   UnitScope forward(std::string_view unit) const { return open(unit, false); }
@@ -123,6 +129,8 @@ class [[nodiscard]] Pass : public detail::TensorAccess {
 
   float const* loss_scale_;
   bool training_;
+  /// Its release tells the engine. A destructor could not, as the engine may have gone first.
+  std::shared_ptr<void> lease_;
 };
 
 }  // namespace keel

@@ -8,7 +8,7 @@
 
 namespace keel {
 
-/// A declared tensor to be given its first values, which are zero until then.
+/// A tensor to be given values. For `initialize` they are zero until then.
 struct TensorInit {
   std::string_view name;
   Shape const& shape;

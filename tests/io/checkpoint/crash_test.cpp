@@ -1,4 +1,3 @@
-#include <sys/resource.h>
 #include <sys/wait.h>
 
 #include <array>
@@ -13,25 +12,6 @@
 
 namespace test {
 namespace {
-
-/// For a scope, a write past some size of file fails part of the way, as it does on a full disk.
-class SmallDisk {
- public:
-  explicit SmallDisk(rlim_t bytes) {
-    REQUIRE(getrlimit(RLIMIT_FSIZE, &usual_) == 0);
-    rlimit const small{bytes, usual_.rlim_max};
-    REQUIRE(setrlimit(RLIMIT_FSIZE, &small) == 0);
-  }
-  SmallDisk(SmallDisk const&) = delete;
-  ~SmallDisk() {
-    setrlimit(RLIMIT_FSIZE, &usual_);
-    std::signal(SIGXFSZ, handler_);
-  }
-
- private:
-  rlimit usual_{};
-  void (*handler_)(int) = std::signal(SIGXFSZ, SIG_IGN);
-};
 
 /// A child process's life: it resumes on two ranks, and steps and saves twice. It tells the pipe
 /// how long the first save took as the second begins, and writes again when that has returned.
@@ -108,7 +88,7 @@ TEST_CASE("a full disk under one rank fails the save on all, and loses nothing")
         }));
 }
 
-TEST_CASE("ranks that do not share the folder, or share it with another run, do not save") {
+TEST_CASE("ranks that do not share the folder do not save") {
   Folder const folder;
   check_mentions(
       refusal_of(
@@ -118,11 +98,6 @@ TEST_CASE("ranks that do not share the folder, or share it with another run, do 
           }),
       {"rank 1: cannot create"});
   CHECK(listing(folder / "0").empty());
-  auto other = keel::detail::disk::File::folder(folder.path());
-  REQUIRE(other.try_lock());
-  BrainRun run({1.0F});
-  check_refused<std::system_error>([&] { keel::Checkpoints(folder.path()).save(run.opt); },
-                                   {"another process"});
 }
 
 TEST_CASE("a kill at any moment of a save loses nothing", "[kills]") {

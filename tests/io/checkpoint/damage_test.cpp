@@ -122,10 +122,11 @@ TEST_CASE("pruning does not count on a checkpoint that a resume found damaged") 
 
 TEST_CASE("a checkpoint of a later format is refused, and is neither passed over nor removed") {
   TwoSaves const saves;
-  forge(saves.newer, R"("version": 1)", R"("version": 2)");
-  check_mentions(saves.resume_refusal(), {"format version 2", "only version 1"});
+  forge(saves.newer, R"("version": 2)", R"("version": 3)");
+  check_mentions(saves.resume_refusal(), {"format version 3", "only versions 1 to 2"});
   view_after(1, saves.setup, [&](SmallRun& run) {
-    for (run.start(2); run.engine().attempts() < 5;) saves.checkpoints.save(run.train(1).engine());
+    keel::load_checkpoint(run.engine(), saves.older);
+    for (run.train(1); run.engine().attempts() < 5;) saves.checkpoints.save(run.train(1).engine());
   });
   CHECK(listing(saves.folder.path()) ==
         Names{"step-00000002-save-2", "step-00000004-save-4", "step-00000005-save-5"});

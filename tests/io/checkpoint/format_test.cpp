@@ -1,4 +1,5 @@
 #include "io/checkpoint/support.hpp"
+#include "support/program.hpp"
 
 namespace test {
 
@@ -18,7 +19,8 @@ TEST_CASE("a checkpoint of format version 1 opens") {
   });
   CHECK(from.step == 6);
   CHECK(from.blob == "epoch 0, line 24");
-  CHECK(joined(from.notes).find("fresh") == std::string::npos);
+  for (char const* untrue : {"fresh", "set_lr", "zero_grads", "set_has_gradient"})
+    CHECK(joined(from.notes).find(untrue) == std::string::npos);
   CHECK((loaded.attempts == 6 && loaded.updates == 4 && loaded.position == 24));
   CHECK(steps == std::vector<std::int64_t>{4, 4, 4, 0, 0});
   CHECK(digest == 0x9823681f0d153689);
@@ -39,6 +41,33 @@ TEST_CASE("a checkpoint of format version 1 opens") {
                                {0x1.489b9ap-2F, -0x1.5a3d1ap-2F},
                                {0x1.04829cp-6F, 0x1.c56a5cp-9F},
                                {0x1.1f533ap-17F, 0x1.e3bb4p-22F}});
+}
+
+// The same run, saved with "a.gain" held and a rate from set_lr. It too is never made again.
+TEST_CASE("a checkpoint of format version 2 opens") {
+  keel::LoadedCheckpoint from;
+  std::uint64_t digest = 0;
+  RunView loaded;
+  RunView const next = view_after(1, {.stage = 2}, [&](SmallRun& run) {
+    from = keel::load_checkpoint(run.engine(), KEEL_CHECKPOINT_V2);
+    digest = run.engine().digest();
+    loaded = run.view();
+    run.train(1);
+  });
+  CHECK((from.step == 6 && from.blob == "epoch 0, line 24"));
+  check_mentions(joined(from.notes), {"still false for 'a.gain'", "set_lr's rate was 0.005"});
+  CHECK(digest == 0x9823681f0d153689);
+  CHECK((loaded.updates == 4 && loaded.position == 24 && loaded.scale == 32));
+  CHECK((loaded.arrays[1].front() == 0x1.be7298p-7F && loaded.arrays[8].back() == 0x1.e3bb4p-22F));
+  CHECK((next.arrays[0] != loaded.arrays[0] && next.arrays[6] == loaded.arrays[6]));
+}
+
+TEST_CASE("version 1 knows the size of its data") {
+  std::string const error = errors_on_ranks(1, [](Rank& rank) {
+    ProgramRun run(rank, {.tensors = {{"embed", {17, 31}, {.group = "body"}}}});
+    keel::load_checkpoint(run.engine, KEEL_CHECKPOINT_V1, {.allow_unused = true});
+  })[0];
+  check_mentions(error, {"24 samples", "size 0", "size 50"});
 }
 
 }  // namespace test

@@ -64,7 +64,8 @@ TEST_CASE("fp16 gets the loss scale that DeepSpeed would use") {
 
 TEST_CASE("a growth window longer than the run is warned of") {
   auto const warnings = [](std::int64_t steps) {
-    return one_text(with(R"("fp16": true, "zero_optimization": 2, )" + optimizer_key("AdamW"),
+    return one_text(with(R"("fp16": true, "zero_optimization": 2, "gradient_clipping": 0, )" +
+                             optimizer_key("AdamW"),
                          {.overrides = {.total_steps = steps}})
                         .warnings);
   };
@@ -177,19 +178,67 @@ TEST_CASE("a bad value is refused with its key and itself") {
   check_bad(R"("zero_optimization": {"reduce_bucket_size": 1e30})", {"bucket_size", "1e+30"});
   check_bad(R"("zero_optimization": {"offload_optimizer": {"device": "gpu"}})", {"\"gpu\""});
   check_bad(R"("zero_optimization": {"stage": {}})", {"stage", "an object"});
-  check_bad(R"("gradient_clipping": -1)", {"gradient_clipping", "-1"});
   check_bad(R"("gradient_clipping": "1,5")", {"gradient_clipping", "\"1,5\""});
   check_bad(R"("gradient_clipping": "nan")", {"gradient_clipping", "\"nan\""});
   check_bad(R"("fp16": {"enabled": "maybe"})", {"fp16.enabled", "\"maybe\""});
   check_bad(R"("fp16": true, "bf16": true)", {"both true"});
   check_bad(R"("fp16": {"enabled": true, "loss_scale": -2})", {"fp16.loss_scale", "-2"});
   check_bad(R"("fp16": {"enabled": true, "loss_scale_window": 0})", {"loss_scale_window", "0"});
-  check_bad(R"("fp16": {"enabled": true, "min_loss_scale": 1e6})", {"min_loss_scale", "65536"});
   check_bad(R"("optimizer": "Adam")", {"optimizer must be an object"});
-  check_bad(R"("optimizer": {"params": {"lr": 1}})", {"no type"});
   check_bad(optimizer_key("Adam", R"("betas": [0.9])"), {"betas", "a list of 1"});
   check_bad(optimizer_key("Adam", R"("betas": [0.9, 1])"), {"betas[1]", "is 1"});
   check_refused([] { return with("", {.world = 0}); }, {"world size", "0"});
+}
+
+TEST_CASE("DeepSpeed's default clip is warned of, and followed on request") {
+  check_mentions(one_text(with("").warnings), {"no gradient_clipping", "1.0", "clip_by_default"});
+  auto const followed = with(optimizer_key("Adam"), {.clip_by_default = true});
+  check_mentions(policies(followed), {"max_norm = 1\n"});
+  CHECK(followed.warnings.empty());
+  check_mentions(policies(with(R"("gradient_clipping": 0)", {.clip_by_default = true})),
+                 {"NoClip"});
+}
+
+TEST_CASE("keys that change the run are honoured, refused or warned of") {
+  CHECK(with(R"("dataloader_drop_last": true)").batch.drop_last);
+  check_refused([] { return with(R"("gradient_allreduce_op": "sum")", {.world = 4}); },
+                {"gradient_allreduce_op", "4 times"});
+  CHECK(with(R"("gradient_allreduce_op": "mean")", {.world = 4}).ignored.empty());
+  check_bad(R"("expert_parallel": {"enabled": true, "autoep_size": 2})", {"expert_parallel"});
+  CHECK(with(R"("expert_parallel": {"enabled": false, "autoep_size": 2})").ignored.size() == 1);
+  check_mentions(one_text(with(R"("fp8": {"enabled": true})").warnings),
+                 {"fp8 asks for a precision"});
+  std::string const advice = one_text(with(R"("max_grad_norm": 1)").warnings);
+  check_mentions(advice, {"max_grad_norm asks for clipping", "from gradient_clipping"});
+  CHECK(advice.find("optimizer.params") == std::string::npos);
+}
+
+TEST_CASE("a value that DeepSpeed goes on with gives a warning") {
+  auto const check = [](std::string const& members, std::string_view warning,
+                        std::string_view policy) {
+    auto const config = with(members);
+    check_mentions(one_text(config.warnings), {warning});
+    check_mentions(policies(config), {policy});
+  };
+  check(R"("scheduler": {"type": "WarmupLR", "params": {"warmup_type": "cosine"}})", "\"cosine\"",
+        "log_warmup = 1");
+  check(R"("scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 0}})",
+        "total_num_steps is 0", "total = 1\n");
+  check(R"("gradient_clipping": -1)", "gradient_clipping is -1", "NoClip");
+  check(R"("fp16": {"enabled": true, "min_loss_scale": 131072})", "min_loss_scale is 131072",
+        "initial = 131072");
+  check(R"("fp16": {"enabled": true, "initial_scale_power": 200})", "takes as 126",
+        "initial = 8.507");
+  check(R"("optimizer": {"params": {"lr": 2}})", "no type", "AdamW.lr = 2");
+  for (char const* size : {R"("reduce_bucket_size": "auto")", R"("allgather_bucket_size": 0)"})
+    CHECK(with(concat(R"("zero_optimization": {)", size, "}")).sharding.bucket_elements ==
+          keel::Sharding{}.bucket_elements);
+}
+
+TEST_CASE("no override is dropped without a word") {
+  CHECK(with("", {.overrides = {.warmup_steps = 8}}).schedule.rate_factor(2) == 0.25);
+  check_mentions(one_text(with(optimizer_key("Lion"), {.overrides = {.eps = 1}}).ignored),
+                 {"eps: Lion has no"});
 }
 
 }  // namespace test

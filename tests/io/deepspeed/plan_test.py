@@ -12,6 +12,7 @@ AUTO = {
     "train_batch_size": "auto",
     "train_micro_batch_size_per_gpu": "auto",
     "gradient_accumulation_steps": "auto",
+    "gradient_clipping": 1,
     "fp16": {"enabled": True},
     "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
     "zero_optimization": {"stage": 2, "overlap_comm": True},

@@ -68,7 +68,6 @@ TEST_CASE("an overriding rate and length move the whole schedule") {
 TEST_CASE("a schedule that cannot work is refused or warned of") {
   check_refused([] { return scheduled("WarmupCosineLR", ""); }, {"total_num_steps"});
   check_refused([] { return scheduled("WarmupLR", R"("warmup_num_steps": -1)"); }, {"steps", "-1"});
-  check_refused([] { return scheduled("WarmupLR", R"("warmup_type": "exp")"); }, {"\"exp\""});
   check_refused([] { return scheduled("WarmupLR", R"("warmup_min_lr": 1)", 0); }, {"peak rate"});
   check_mentions(
       one_text(scheduled("WarmupLR", "", 1, {.defaults = {.total_steps = 200}}).warnings),

@@ -127,7 +127,7 @@ TEST_CASE("a malformed safetensors header is refused with its cause") {
   check_bad(bytes_of<std::uint64_t>({100'000'001}) + "{}", "100000001");
   check_bad(bytes_of<std::uint64_t>({~std::uint64_t{0}}) + "{}", "18446744073709551615");
   check_bad(file_of("", ""), "start with '{'");
-  check_bad(file_of(" {}", ""), "start with '{'");
+  check_bad(file_of(" []", ""), "start with '{'");
   check_bad(file_of("{} {}", ""), "not valid JSON");
   check_bad(file_of(std::string("{}\0junk", 7), ""), "zero byte at offset 2");
   check_bad(entry("\xff", "U8", "0", "0,0"), 0, "UTF-8");
@@ -139,7 +139,7 @@ TEST_CASE("a malformed safetensors header is refused with its cause") {
   check_bad(R"("__metadata__":{"k":{}})", 0, "holds an object");
   check_bad(R"("a":true)", 0, "must be an object, but is true");
   check_bad(R"("a":null)", 0, "must be an object, but is null");
-  check_bad(R"("a":{"colour":1})", 0, "unknown field 'colour'");
+  check_bad(R"("a":{"colour":)" + std::string(100000, '['), 0, "limit of 128 levels");
   check_bad(R"("a":{"shape":[],"data_offsets":[0,0]})", 0, "no dtype");
   check_bad(R"("a":{"dtype":"U8","data_offsets":[0,0]})", 0, "no shape");
   check_bad(R"("a":{"dtype":"U8","shape":[]})", 0, "no data_offsets");
@@ -163,6 +163,16 @@ TEST_CASE("safetensors ranges must fit their shapes and cover the data exactly")
   check_bad(a + entry("b", "U8", "4", "5,9"), 9, "gap from 4");
   check_bad(a + entry("b", "U8", "4", "3,7"), 7, "overlaps 'a'");
   check_bad(a + entry("b", "U8", "4", "4,8"), 11, "3 bytes after");
+}
+
+TEST_CASE("leading white space and unknown fields are read as the reference reader does") {
+  Folder const folder;
+  std::string const header =
+      " \n"
+      R"({"w":{"note":{"dtype":[1,-2.5,null,{"shape":true}]},"dtype":"F32","x":-1,)"
+      R"("shape":[1],"y":"text","data_offsets":[0,4],"z":[]}})";
+  CHECK(open(folder, file_of(header, bytes_of<float>({3}))).read<float>("w") ==
+        std::vector<float>{3});
 }
 
 }  // namespace test

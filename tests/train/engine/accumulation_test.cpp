@@ -132,4 +132,58 @@ TEST_CASE("a tensor that only a micro-batch with no tokens reaches does not deca
   CHECK(masters[0] == std::pair(1.0F, 0.5F));
 }
 
+TEST_CASE("micro-batches may have weights that are not whole") {
+  for (keel::Sharding const& sharding : strategies(2)) {
+    INFO(describe(sharding));
+    auto const [report, gradient, norm, evaluation] = on_ranks(2, [&](Rank& rank) {
+      keel::Parameters<half> params;
+      auto const w = params.declare("w", 1);
+      TestEngine<half> engine{rank.backend, params, rank.comm, sharding, keel::AdamW{.beta1 = 0}};
+      engine.initialize([](keel::TensorInit const& /*tensor*/) {});
+      float const value = rank.number == 0 ? 1 : 3;
+      double const weight = rank.number == 0 ? 2.5 : 1.5;
+      auto const pass = engine.begin(engine.micro_batches().at(0), weight);
+      rank.write(pass.grad(w), {value});
+      pass.finish(value);
+      keel::StepReport const last = engine.step();
+      return std::tuple(last, engine.slot("w", 0)[0], engine.grad_stats("w").norm,
+                        engine.evaluate(1, [&](std::int64_t, keel::Pass&) {
+                          return keel::BatchLoss{value, 1, weight / 8};
+                        }));
+    })[0];
+    CHECK((gradient == 1.75 && norm == 1.75));
+    CHECK((report.loss == 1.75 && report.weight == 4));
+    CHECK((evaluation.loss == 1.75 && evaluation.weight == 0.5));
+  }
+}
+
+TEST_CASE("an update with micro-batches left out names the shortfall") {
+  auto const [report, warnings] = on_ranks(1, [](Rank& rank) {
+    keel::Parameters<half> params;
+    params.declare("w", 1);
+    TestEngine<half> engine{rank.backend, params, rank.comm,
+                            keel::LockedGlobalBatch{.samples = 16}};
+    engine.initialize([](keel::TensorInit const& /*tensor*/) {});
+    engine.begin(engine.micro_batches().at(0), 1).finish(1);
+    keel::StepReport const last = engine.step();
+    return std::pair(last, engine.warnings());
+  })[0];
+  CHECK(report.missing_samples == 15);
+  REQUIRE(warnings.size() == 1);
+  check_mentions(warnings[0], {"only 1 of the batch's 16 samples"});
+}
+
+TEST_CASE("more micro-batches than fp32 can sum are refused") {
+  auto const error = [](std::int64_t samples) {
+    return errors_on_ranks(1, [&](Rank& rank) {
+      keel::Parameters<half> params;
+      params.declare("w", 1);
+      TestEngine<half>{rank.backend, params, rank.comm,
+                       keel::LockedGlobalBatch{.samples = samples}};
+    })[0];
+  };
+  CHECK(error(1 << 16).empty());
+  check_mentions(error(1 << 30), {"1073741824 samples", "more than 65536 micro-batches"});
+}
+
 }  // namespace test

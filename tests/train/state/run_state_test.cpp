@@ -219,7 +219,7 @@ TEST_CASE("stochastic rounding passes the cross-check, and ranks must share its 
   }
 }
 
-TEST_CASE("borrowed weights get a remainder of zero whenever they are refreshed") {
+TEST_CASE("borrowed weights start with a remainder of zero, and a refresh keeps what they gain") {
   auto const seen = on_ranks(2, [](Rank& rank) {
     std::vector<bfloat16> const ones(5000, 1);
     auto* const weights = rank.hold(ones);
@@ -237,7 +237,29 @@ TEST_CASE("borrowed weights get a remainder of zero whenever they are refreshed"
   });
   check_near(seen[0][0], 1 - 1e-4, 1e-6);
   CHECK(seen[0][1] == 1);
-  CHECK(seen[0][2] == 1);
+  CHECK(seen[0][2] == seen[0][0]);
+}
+
+TEST_CASE("under RemainderState too, a refresh keeps the low bits of what was not edited") {
+  std::vector<float> const master = on_ranks(1, [](Rank& rank) {
+    keel::Parameters<bfloat16> params;
+    bfloat16* const weights = rank.hold(std::vector<bfloat16>(2, 1.0F));
+    bfloat16* const grads = rank.hold(std::vector<bfloat16>(2, 0.0F));
+    params.add("w", weights, grads, 2);
+    TestEngine<bfloat16, keel::RemainderState> engine{rank.backend, params, rank.comm,
+                                                      keel::AdamW{.weight_decay = 0}};
+    for (int step = 0; step < 20; ++step) {
+      auto const pass = engine.begin(engine.micro_batches().at(0), 1);
+      rank.write(grads, {1.0F, 1.0F});
+      pass.finish(1);
+      engine.step();
+      rank.write(weights, {0.0F});
+      engine.refresh_masters();
+    }
+    return engine.master("w");
+  })[0];
+  CHECK(master[0] == 0);
+  check_near(master[1], 0.98, 1e-5);
 }
 
 }  // namespace test

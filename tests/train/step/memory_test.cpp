@@ -95,4 +95,44 @@ TEST_CASE("the visited state is all that a run needs to go back") {
   CHECK((tensor_state(opt) == state));
 }
 
+TEST_CASE("running out of memory names the bytes and a remedy") {
+  Single<half> const model({1.0F});
+  Backend on = backend();
+  on.memory = std::pmr::null_memory_resource();
+  check_refused<std::bad_alloc>(
+      [&] { return Plain<half, keel::Sgd>{on, model.params}; },
+      {std::to_string(keel::state_bytes(model.params, keel::Sgd{})) + " bytes", "offload"});
+#if defined(__CUDACC__)
+  check_refused<keel::CudaError>(
+      [] { return device().allocate(std::size_t{1} << 50, keel::detail::Lifetime::state); },
+      {"1125899906842624 bytes", "offload"});
+#endif
+}
+
+/// It keeps a master for every type of weight.
+struct AlwaysMaster : keel::Fp32State {
+  template <keel::Element W>
+  using Master = float;
+
+  KEEL_HD static auto load_weight(keel::ElementAccess auto io, void const* /*weights*/,
+                                  float const* master) {
+    return io.load(master);
+  }
+  template <keel::Element W, keel::math::Value V>
+  KEEL_HD static void store_weight(keel::ElementAccess auto io, W* weights, float* master, V value,
+                                   V in_range, keel::RoundingRng /*rng*/) {
+    io.store(master, value);
+    io.store(weights, in_range);
+  }
+};
+
+TEST_CASE("a state policy that needs a master for fp32 weights is refused where there are such") {
+  Single<half> model({1.0F});
+  CHECK(keel::state_bytes(model.params, AlwaysMaster{}) == keel::state_bytes(model.params));
+  Tensor<float> const gain({1.0F});
+  gain.add_to(model.params, "gain");
+  check_refused([&] { return keel::state_bytes(model.params, AlwaysMaster{}); },
+                {"'gain' is fp32", "Master<float>"});
+}
+
 }  // namespace test

@@ -82,8 +82,8 @@ TEST_CASE("bad probes are refused by name") {
   Single<half> const model({1});
   Watched<> opt{backend(), model.params, keel::Probing{.capacity = 1}};
   auto& probes = opt.probes();
-  check_refused([&] { probes.record(std::string(64, 'x'), model.weights.span()); },
-                {"63 bytes", "64"});
+  check_refused([&] { probes.record(std::string(256, 'x'), model.weights.span()); },
+                {"255 bytes", "256"});
   check_refused([&] { probes.record("null", static_cast<half*>(nullptr), 3); },
                 {"'null'", "null pointer"});
   probes.record("one", model.weights.span());
@@ -97,6 +97,14 @@ TEST_CASE("probes that are off hold nothing and read nothing") {
   static_assert(std::is_empty_v<std::remove_reference_t<decltype(opt.probes())>>);
   opt.probes().record("never read", static_cast<half*>(nullptr), 1000);
   CHECK(opt.step().applied());
+}
+
+TEST_CASE("a probe's name may have 255 bytes") {
+  Single<half> const model({1});
+  Array<half> const values({not_a_number()});
+  Watched<> opt{backend(), model.params};
+  opt.probes().record(std::string(255, 'x'), values.span());
+  CHECK(opt.step().probe == std::string(255, 'x'));
 }
 
 TEST_CASE("a cross-check passes a sound back end and names what a faulty one gets wrong") {

@@ -75,4 +75,16 @@ TEST_CASE("groups that do not match the tensors are refused by name") {
   check_refused([&] { opt.set_group("head", {.momentum = 0.9}); }, {"'head'", "1 slot(s)"});
 }
 
+TEST_CASE("lr gives the rate before the schedule, however it was set") {
+  Single<half> const model({1.0F});
+  Full<half, keel::AdamW> opt{backend(), model.params, keel::AdamW{.lr = 0.5},
+                              keel::LinearDecay{.warmup = 9, .total = 20}};
+  CHECK(opt.lr() == 0.5);
+  opt.set_lr(0.25);
+  CHECK(opt.lr() == 0.25);
+  Array<float> const rate({0.125});
+  opt.set_lr(rate.data());
+  CHECK(opt.lr() == 0.125);
+}
+
 }  // namespace test

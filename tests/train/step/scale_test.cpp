@@ -80,4 +80,32 @@ TEST_CASE("clipping divides by the norm and not by its square") {
   check_near(opt.slot("w", 0)[1], 0.8, 1e-6);
 }
 
+TEST_CASE("an overflow in either of two optimizers lowers their shared scale once") {
+  Single<half> const a({1.0F});
+  Single<half> const b({1.0F});
+  keel::DynamicScale const scale{.initial = 1024, .window = 2, .hysteresis = 2};
+  Full<half, keel::AdamW> first{backend(), a.params, scale, no_decay};
+  Watched<> second{backend(), b.params, scale};
+  auto const step = [&](bool a_overflows, bool b_overflows) {
+    a.grads.fill(a_overflows ? INFINITY : 1);
+    b.grads.fill(b_overflows ? INFINITY : 1);
+    first.step_async();
+    second.step_async();
+    keel::share_loss_scale(first, second);
+    CHECK(first.loss_scale() == second.loss_scale());
+    return first.loss_scale();
+  };
+  CHECK(step(false, true) == 1024);
+  CHECK(step(true, false) == 512);
+  CHECK(step(true, true) == 256);
+  CHECK(step(false, false) == 256);
+  CHECK(step(false, false) == 512);
+  CHECK((first.updates() == 3 && second.updates() == 3));
+
+  Watched<> other{backend(), b.params, keel::HeadroomScale{}};
+  check_refused([&] { keel::share_loss_scale(first, other); }, {"DynamicScale", "HeadroomScale"});
+  Watched<> higher{backend(), b.params, keel::DynamicScale{.floor = 4096}};
+  check_refused([&] { keel::share_loss_scale(first, higher); }, {"same settings", "512", "4096"});
+}
+
 }  // namespace test

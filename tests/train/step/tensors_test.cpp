@@ -136,4 +136,23 @@ TEST_CASE("rebinding moves the arrays and keeps the state") {
   check_refused([&] { opt.rebind({}); }, {"0 distinct tensors"});
 }
 
+TEST_CASE("refreshing masters keeps those of the elements that were not edited") {
+  Single<half> const model(std::vector<half>(70, 1.0F));
+  Plain<half, keel::Sgd> opt{backend(), model.params, keel::Sgd{.lr = 1e-4}};
+  model.grads.fill(1);
+  for (int step = 0; step < 200; ++step) {
+    opt.step();
+    model.weights.poke(0, 0);
+    model.weights.poke(69, 0.5F);
+    opt.refresh_masters();
+  }
+  std::vector<float> const master = opt.master("w");
+  CHECK(master[0] == 0);
+  check_near(master[69], 0.5, 0, 0x1p-12);
+  for (std::size_t const i : {1U, 68U}) check_near(master[i], 0.98, 1e-5);
+  model.weights.poke(1, not_a_number());
+  opt.refresh_master("w");
+  CHECK(std::isnan(opt.master("w")[1]));
+}
+
 }  // namespace test

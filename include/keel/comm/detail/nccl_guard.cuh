@@ -6,6 +6,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <deque>
+#include <future>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -13,10 +14,21 @@
 #include <utility>
 #include <vector>
 
+#include <keel/comm/detail/nccl_lifetime.cuh>
+#include <keel/comm/detail/nccl_replays.cuh>
 #include <keel/core/communicator.hpp>
 #include <keel/cuda/detail/streams.cuh>
 
 namespace keel::detail {
+
+inline std::string nccl_failure(char const* operation, int rank, ncclResult_t result,
+                                double timeout) {
+  return concat("keel: NCCL ", operation, " failed on rank ", rank, ": ",
+                result != nccl_in_progress
+                    ? ncclGetErrorString(result)
+                    : concat("no answer within ", timeout,
+                             " s: a peer is dead or stuck, or is not making the same calls"));
+}
 
 /// Makes a communicator's calls, and aborts it when one of them makes no progress.
 ///
@@ -25,31 +37,37 @@ namespace keel::detail {
 class NcclGuard {
  public:
   NcclGuard(ncclComm_t comm, bool owned, int rank, double timeout_seconds)
-      : comm_(comm), owned_(owned), rank_(rank), timeout_(timeout_seconds) {
-    int device = 0;
-    check_cuda(cudaGetDevice(&device), "finding the current device");
-    watcher_ = std::thread([this, device] { watch(device); });
+      : comm_(comm),
+        owned_(owned),
+        rank_(rank),
+        timeout_(timeout_seconds),
+        device_(current_device()) {
+    watcher_ = std::thread([this] { watch(); });
   }
   NcclGuard(NcclGuard const&) = delete;
   NcclGuard& operator=(NcclGuard const&) = delete;
 
   ~NcclGuard() {
-    if (owned_) {
-      try {
-        call("shutdown", std::nullopt, [this] { return ncclCommFinalize(comm_); });
-      } catch (...) {  // NOLINT(bugprone-empty-catch): a failed communicator is aborted instead.
-      }
-    }
+    // Peers may need what is still queued, and the watcher puts a limit on that.
+    while (owned_ && !failed_ && is_busy())
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
     {
       std::lock_guard const lock(mutex_);
       closing_ = true;
     }
     wake_.notify_one();
     watcher_.join();
-    if (owned_ && !failed_) ncclCommDestroy(comm_);
+    Seconds const grace(least(timeout_ / 8, 15.0));
+    try {
+      if (aborted_.valid()) aborted_.wait_for(grace);
+      if (owned_ && !failed_) end_nccl(comm_, device_, grace);
+    } catch (...) {  // NOLINT(bugprone-empty-catch): with no thread to be had, it is left as it is.
+    }
   }
 
   [[nodiscard]] ncclComm_t get() const { return comm_; }
+
+  [[nodiscard]] bool failed() const { return failed_; }
 
   void check() const {
     if (failed_) throw CommError(failure_);
@@ -64,17 +82,19 @@ class NcclGuard {
       std::lock_guard const lock(mutex_);
       calling_ = {operation, Clock::now()};
     }
+    bool const captured = stream && is_captured(*stream);
+    if (captured) replays_.count_start(*stream);
     ncclResult_t result = calls();
-    while (result == ncclInProgress && !failed_ && !late(calling_->since)) {
+    while (result == nccl_in_progress && !failed_ && !late(calling_->since)) {
       std::this_thread::yield();
       ncclCommGetAsyncError(comm_, &result);
     }
     // Recording blocks when the launch queue is full, so the watcher must be free to abort.
-    if (result == ncclSuccess && !failed_ && stream) track(operation, *stream);
+    if (result == ncclSuccess && !failed_ && stream)
+      captured ? replays_.count_end(*stream) : track(operation, *stream);
     std::lock_guard const lock(mutex_);
     calling_.reset();
-    if (result != ncclSuccess)
-      abort(operation, result == ncclInProgress ? silence() : ncclGetErrorString(result));
+    if (result != ncclSuccess) abort(operation, result);
     check();
   }
 
@@ -96,16 +116,20 @@ class NcclGuard {
     return std::chrono::duration<double>(Clock::now() - since).count() > timeout_ + grace;
   }
 
-  [[nodiscard]] std::string silence() const {
-    return concat("no answer within ", timeout_,
-                  " s: a peer is dead or stuck, or is not making the same calls");
+  static bool is_captured(cudaStream_t stream) {
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    check_cuda(cudaStreamIsCapturing(stream, &capture), "querying the stream");
+    return capture != cudaStreamCaptureStatusNone;
+  }
+
+  [[nodiscard]] bool is_busy() {
+    std::lock_guard const inside(inside_);
+    return (!queued_.empty() && cudaEventQuery(queued_.back().done.get()) == cudaErrorNotReady) ||
+           replays_.running_since();
   }
 
   /// Needs `inside_`, which guards the events.
   void track(char const* operation, cudaStream_t stream) {
-    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    check_cuda(cudaStreamIsCapturing(stream, &capture), "querying the stream");
-    if (capture != cudaStreamCaptureStatusNone) return;
     if (spare_.empty()) spare_.push_back(make_event());
     check_cuda(cudaEventRecord(spare_.back().get(), stream), "recording an event");
     queued_.push_back({{operation, Clock::now()}, Clock::now(), std::move(spare_.back())});
@@ -114,11 +138,12 @@ class NcclGuard {
 
   // The members below need `mutex_`.
 
-  void abort(char const* operation, std::string const& reason) {
+  /// The abort frees the streams at once, but may never return, so no lock waits for it.
+  void abort(char const* operation, ncclResult_t result) {
     if (failed_) return;
-    failure_ = concat("keel: NCCL ", operation, " failed on rank ", rank_, ": ", reason);
+    failure_ = nccl_failure(operation, rank_, result, timeout_);
     failed_ = true;
-    ncclCommAbort(comm_);
+    aborted_ = abort_nccl(comm_, device_);
   }
 
   void inspect() {
@@ -126,11 +151,14 @@ class NcclGuard {
     // never returns, which nothing but an abort can end.
     std::unique_lock const inside(inside_, std::try_to_lock);
     if (!inside) {
-      if (calling_ && late(calling_->since, 1)) abort(calling_->operation, silence());
+      if (calling_ && late(calling_->since, least(timeout_ / 16, 1.0)))
+        abort(calling_->operation, nccl_in_progress);
       return;
     }
+    if (auto const since = replays_.running_since(); since && late(*since))
+      return abort("collective of a graph", nccl_in_progress);
     // Young collectives are left alone, so that the watcher stays out of the current step's way.
-    auto const old = Clock::now() - std::chrono::duration<double>(least(timeout_ / 8, 20.0));
+    auto const old = Clock::now() - Seconds(least(timeout_ / 32, 20.0));
     while (!queued_.empty() && queued_.front().queued_at < old &&
            cudaEventQuery(queued_.front().done.get()) == cudaSuccess) {
       spare_.push_back(std::move(queued_.front().done));
@@ -140,18 +168,18 @@ class NcclGuard {
     if (queued_.empty()) return;
     Call const oldest = queued_.front().call;
     ncclResult_t result = ncclSuccess;
-    ncclCommGetAsyncError(comm_, &result);
-    if (result != ncclSuccess && result != ncclInProgress)
-      abort(oldest.operation, ncclGetErrorString(result));
-    if (late(oldest.since)) abort(oldest.operation, silence());
+    // The owner of a borrowed communicator may be inside NCCL.
+    if (owned_) ncclCommGetAsyncError(comm_, &result);
+    if (result != ncclSuccess && result != nccl_in_progress) abort(oldest.operation, result);
+    if (late(oldest.since)) abort(oldest.operation, nccl_in_progress);
   }
 
-  void watch(int device) {
-    cudaSetDevice(device);
+  void watch() {
+    cudaSetDevice(device_);
     // Or a query here would spoil a capture that the program has begun.
     cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
     cudaThreadExchangeStreamCaptureMode(&mode);
-    std::chrono::duration<double> const tick(least(timeout_ / 8, 1.0));
+    Seconds const tick(least(timeout_ / 32, 1.0));
     std::unique_lock lock(mutex_);
     while (!wake_.wait_for(lock, tick, [this] { return closing_ || failed_; })) inspect();
   }
@@ -160,6 +188,7 @@ class NcclGuard {
   bool owned_;
   int rank_;
   double timeout_;
+  int device_;
   std::mutex inside_;
   std::mutex mutex_;
   std::condition_variable wake_;
@@ -167,6 +196,8 @@ class NcclGuard {
   std::optional<Call> calling_;
   std::deque<Queued> queued_;
   std::vector<Event> spare_;
+  ReplayWatch replays_;  ///< Needs `inside_`.
+  std::future<ncclResult_t> aborted_;
   std::string failure_;
   std::atomic<bool> failed_ = false;
   std::thread watcher_;

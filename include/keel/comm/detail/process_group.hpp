@@ -33,7 +33,7 @@ class ProcessGroup {
  public:
   /// The size of the buffer through which host data travels.
   static std::size_t relay_bytes(int world) {
-    return (1U << 16) + 256 * static_cast<std::size_t>(world);
+    return (1U << 16) + 512 * static_cast<std::size_t>(world);
   }
 
   template <Communicator<B> C>
@@ -102,7 +102,7 @@ class ProcessGroup {
   // Collectives on host data, for start-up and queries. Each waits.
 
   template <class T>
-    requires(std::is_trivially_copyable_v<T> && sizeof(T) <= 256)
+    requires(std::is_trivially_copyable_v<T> && sizeof(T) <= 512)
   std::vector<T> host_all_gather(T const& mine) {
     std::vector<T> all(static_cast<std::size_t>(world_), mine);
     relay(std::span(all), [this](T* data, std::int64_t /*count*/) { all_gather(data, sizeof(T)); });

@@ -1,10 +1,14 @@
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <new>
 #include <span>
+#include <stdexcept>
 #include <type_traits>
+#include <typeinfo>
 #include <utility>
 #include <vector>
 
@@ -12,13 +16,46 @@
 
 namespace keel::detail {
 
+class OutOfMemory : public std::bad_alloc {
+ public:
+  OutOfMemory(std::size_t bytes, char const* remedy)
+      : message_(concat("keel: out of memory for ", bytes, " bytes; ", remedy)) {}
+
+  [[nodiscard]] char const* what() const noexcept override { return message_.what(); }
+
+ private:
+  std::runtime_error message_;  // Its copy cannot throw.
+};
+
+/// Runs `allocate`, and gives a plain `std::bad_alloc` words. An allocator's own error passes.
+template <std::invocable Allocate>
+auto allocating(std::size_t bytes, char const* remedy, Allocate allocate) {
+  try {
+    return allocate();
+  } catch (std::bad_alloc const& error) {
+    if (typeid(error) != typeid(std::bad_alloc)) throw;
+    throw OutOfMemory(bytes, remedy);
+  }
+}
+
+/// Room for a whole tensor on the host.
+inline std::vector<float> host_floats(std::int64_t count, float value = 0) {
+  auto const size = static_cast<std::size_t>(count);
+  return allocating(
+      size * sizeof(float),
+      "this call holds a whole tensor on the host, as load_weights and export_weights do not",
+      [&] { return std::vector<float>(size, value); });
+}
+
 /// Owns bytes of a back end's memory.
 template <Backend B>
 class Buffer {
  public:
   Buffer(Device<B> const& device, std::size_t bytes, Lifetime lifetime)
       : device_(device),
-        data_(bytes > 0 ? device.allocate(bytes, lifetime) : nullptr),
+        data_(bytes > 0 ? allocating(bytes, memory_remedy(lifetime),
+                                     [&] { return device.allocate(bytes, lifetime); })
+                        : nullptr),
         bytes_(bytes),
         lifetime_(lifetime) {}
   Buffer(Buffer const&) = delete;

@@ -9,21 +9,23 @@ namespace keel::detail {
 /// A weighted mean of losses that no order of its terms can change. All-zero bytes are empty.
 struct LossRecord {
   ExactSum sum;
-  std::uint64_t tokens;
+  ExactSum weight;
+  std::uint64_t tokens;  ///< The weights, each rounded up.
   std::uint64_t samples;
   std::uint64_t worst;  ///< 0 while every loss is finite; 1 after an infinity; 2 after a NaN.
   Leader highest;       ///< Losses that are not finite lead, and are equal.
 
-  /// A loss over no tokens is left out, whatever it is.
-  KEEL_HD void add(double loss, std::int64_t loss_tokens, std::int64_t loss_samples,
-                   std::int64_t batch) {
+  /// A loss with no weight is left out, whatever it is.
+  KEEL_HD void add(double loss, double loss_weight, std::int64_t loss_samples, std::int64_t batch) {
     samples += static_cast<std::uint64_t>(loss_samples);
-    if (loss_tokens == 0) return;
-    tokens += static_cast<std::uint64_t>(loss_tokens);
+    if (loss_weight == 0) return;
+    weight.add(loss_weight);
+    auto const whole = static_cast<std::uint64_t>(loss_weight);
+    tokens += whole + (static_cast<double>(whole) < loss_weight ? 1 : 0);
     // Past a float's range a loss counts as infinite, which keeps the sum within its own.
     std::uint64_t const magnitude = opaque(bit_cast<std::uint64_t>(loss)) << 1;
     if (magnitude < std::uint64_t{1023 + 128} << 53) {
-      sum.add(loss * static_cast<double>(loss_tokens));
+      sum.add(loss * loss_weight);
       // The bits of a float, turned so that they sort as its value does.
       auto const bits = bit_cast<std::uint32_t>(static_cast<float>(loss));
       highest.offer(loss < 0 ? ~bits : bits | ~magnitude_mask, batch);
@@ -35,6 +37,7 @@ struct LossRecord {
 
   KEEL_HD void merge(LossRecord const& other) {
     sum.merge(other.sum);
+    weight.merge(other.weight);
     tokens += other.tokens;
     samples += other.samples;
     worst = greatest(worst, other.worst);
@@ -43,13 +46,13 @@ struct LossRecord {
 
   [[nodiscard]] KEEL_HD double mean() const {
     if (worst != 0) return non_finite_double(worst == 2);
-    return tokens > 0 ? sum.value() / static_cast<double>(tokens) : 0;
+    return tokens > 0 ? sum.value() / weight.value() : 0;
   }
 };
 
 /// A probe's name, which travels by value so that every rank can tell it.
 struct ProbeName {
-  static constexpr int longest = 63;
+  static constexpr int longest = 255;
 
   char text[longest + 1];
 };
@@ -70,6 +73,7 @@ struct StepRecord {
   ElementSummary replica;      ///< Its `checksum` is of the weights that every rank holds, or 0.
   ElementSummary pieces;  ///< Of the micro-batches' own gradients: the peak and the first fault.
   ProbeFault probe;
+  Fault abandoned;  ///< The first micro-batch whose pass failed.
   std::uint64_t stop;
 };
 
@@ -123,6 +127,7 @@ struct MergeTask {
     }
     merged->total.last_update.merge(record.last_update);
     merged->total.pieces.merge(record.pieces);
+    merged->total.abandoned.word = greatest(merged->total.abandoned.word, record.abandoned.word);
     merged->total.stop |= record.stop;
   }
 };

@@ -33,6 +33,9 @@ struct HostDevice {
   static void download(void* to, void const* from, std::size_t bytes) { upload(to, from, bytes); }
 
   static void copy(void* to, void const* from, std::size_t bytes) { upload(to, from, bytes); }
+  static void store_bytes(void* to, void const* from, std::size_t bytes) {
+    upload(to, from, bytes);
+  }
   static void synchronize() {}
 
   template <std::copyable T>

@@ -13,6 +13,15 @@ __device__ void this_rule_needs_KEEL_HD(Rule const& rule, Lanes<Scalar>& value) 
   Rule::apply(rule.prepare(RuleStep{}), value, value, &value);
 }
 
+template <StatePolicy State, Element W>
+__device__ void this_state_policy_needs_KEEL_HD(Access<Scalar> io, W* weights,
+                                                typename State::template Master<W>* master,
+                                                typename State::Slot* slot) {
+  auto const value = State::load_weight(io, weights, master)();
+  State::store_weight(io, weights, master, value, value, RoundingRng{});
+  State::store_slot(io, slot, State::load_slot(io, slot)(), RoundingRng{});
+}
+
 template <OverflowDetector D>
 __device__ Cause this_detector_needs_KEEL_HD(D const& detector, typename D::State& state,
                                              StepFacts const& facts) {
@@ -41,6 +50,11 @@ template <class Work>
 __device__ KEEL_INLINE void require_device_policies(Work const& /*work*/) {
   if constexpr (requires { typename Work::rule_type; }) {
     static_cast<void>(&this_rule_needs_KEEL_HD<typename Work::rule_type>);
+  }
+  if constexpr (requires { typename Work::state_type; }) {
+    using State = typename Work::state_type;
+    static_cast<void>(&this_state_policy_needs_KEEL_HD<State, typename Work::weight_type>);
+    static_cast<void>(&this_state_policy_needs_KEEL_HD<State, float>);
   }
   if constexpr (requires { typename Work::policies_type; }) {
     static_cast<void>(&this_policy_needs_KEEL_HD<typename Work::policies_type>);

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include <keel/train/detail/state/compare_settings.hpp>
 #include <keel/train/detail/state/run_values.hpp>
 
 // An optimizer's state in a LibTorch archive. docs/libtorch.md gives the format.
@@ -27,9 +28,20 @@ inline std::span<float> archived_row(at::Tensor const& array, TensorSlice const&
   return {array.data_ptr<float>() + row * slice.count, static_cast<std::size_t>(slice.count)};
 }
 
+/// The run's settings and each tensor's, a line for each.
+inline std::string archived_settings(RunState const& state) {
+  std::string text = state.settings();
+  for (std::size_t i = 0; Tensor const& tensor : state.tensors().all()) {
+    for (auto const& [name, value] : state.settings_of(i++))
+      text += concat(name, " of '", tensor.name, "' = ", value, "\n");
+  }
+  return text;
+}
+
 inline void write_archive(RunState& state, torch::serialize::OutputArchive& archive) {
   c10::Dict<std::string, std::string> counters;
   for (auto const& [name, text] : state.counters()) counters.insert(name, text);
+  counters.insert("settings", archived_settings(state));
   c10::Dict<std::string, std::int64_t> steps;
   c10::Dict<std::string, at::Tensor> arrays;
   std::vector<std::int64_t> const counts = state.steps();
@@ -65,6 +77,8 @@ class ArchiveReader {
     for (auto const& item : table(archive, "counters", &c10::IValue::isString))
       counters_[item.key().toStringRef()] = item.value().toStringRef();
     notes = state.check(counters_);
+    if (counters_.contains("settings"))
+      note_settings(lines_of(counters_["settings"]), lines_of(archived_settings(state)), notes);
     match(table(archive, "arrays", &c10::IValue::isTensor).copy(),
           table(archive, "steps", &c10::IValue::isInt));
   }

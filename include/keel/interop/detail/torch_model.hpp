@@ -107,14 +107,15 @@ class TorchModel {
 
   /// Finds the weights and gradients where they are now.
   void gather(Which which) {
+    bool const trains = which == Which::trained;  // Saving and transferring must outlast a thaw.
     for (auto const& item : foreign_)
-      if (item.value().requires_grad()) refuse_thawed(item.key());
+      if (trains && item.value().requires_grad()) refuse_thawed(item.key());
     Claims claims;
     for (TorchEntry& entry : entries_) {
       if (!entry.options.frozen || which == Which::all) gather_weights(entry);
       if (!entry.options.frozen) {
         gather_gradient(entry, claims);
-      } else if (entry.frozen_by_torch && entry.parameter.requires_grad()) {
+      } else if (trains && entry.frozen_by_torch && entry.parameter.requires_grad()) {
         refuse_thawed(entry.name());
       }
     }
@@ -179,7 +180,8 @@ class TorchModel {
   [[nodiscard]] at::Tensor scale(at::Tensor const& loss, float const* address) const {
     if (!loss.defined()) refuse("the loss to be scaled is an undefined tensor");
     device_.lead();
-    at::Tensor const view = at::from_blob(const_cast<float*>(address), {}, device_.device());
+    at::Tensor const view = at::from_blob(const_cast<float*>(address), {},
+                                          at::dtype(at::kFloat).device(device_.device()));
     // A copy, because autograd keeps it for the backward pass.
     return loss.to(at::promote_types(loss.scalar_type(), at::kFloat)) * view.clone();
   }
@@ -214,7 +216,8 @@ class TorchModel {
   [[noreturn]] static void refuse_thawed(std::string const& name) {
     refuse("'", name,
            "' has no state, because it required no gradient when the optimizer was built; "
-           "build the optimizer first, and freeze it afterwards");
+           "build a new one and call transfer_state, or build it first and freeze the parameter "
+           "afterwards");
   }
 
   /// False if a contiguous gradient overlaps an earlier one.

@@ -45,7 +45,7 @@ KEEL_HD inline void conclude(Outcome& outcome, StepFacts const& facts, Finding c
   if (outcome.skips_in_a_row == 0 && outcome.action != Action::retry)
     outcome.first_loss_scale = outcome.next_loss_scale;
   outcome.tries = outcome.action == Action::retry ? outcome.tries + 1 : 1;
-  outcome.action = Action::none;
+  outcome.action = outcome.dropped_action = Action::none;
   outcome.cause = finding.cause;
   outcome.updated = apply;
   outcome.attempts = facts.step;
@@ -86,7 +86,8 @@ KEEL_HD KEEL_INLINE void decide(D const& policies, Limits limits, GradRecord con
   facts.step = progress.finished() + 1;
   facts.max_stored = evidence.max_stored;
 
-  control.rate_factor = policies.schedule.rate_factor(facts.updates) * outcome.rate_cut;
+  std::int64_t const scheduled = facts.updates - outcome.schedule_start;
+  control.rate_factor = policies.schedule.rate_factor(scheduled) * outcome.rate_cut;
   double const rate = control.base_rate * control.rate_factor;
   Cause cause = evidence.cause;
   if (cause == Cause::none)
@@ -121,6 +122,8 @@ KEEL_HD KEEL_INLINE void decide(D const& policies, Limits limits, GradRecord con
   outcome.fatal = is_fatal(finding.cause) || outcome.skips_in_a_row >= limits.skip_budget ||
                   exhausted(policies.scale, states.scale);
   outcome.clip_factor = clip;
+  // Some warm-ups give their first two updates a rate of 0.
+  outcome.zero_rate = rate == 0 && outcome.lr == 0 && scheduled >= 2;
   outcome.lr = rate;
   states.follow_scale(policies);
   progress.history.add(outcome);

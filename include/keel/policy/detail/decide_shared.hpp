@@ -13,7 +13,8 @@ struct SharedFacts {
   /// For an engine, whose gradients are sums weighted by tokens: above 0 for each tensor that has a
   /// gradient on some rank. Null for an optimizer.
   float const* usage;
-  std::int64_t position;  ///< Of an engine's window.
+  std::int64_t position = 0;  ///< Of an engine's window.
+  std::int64_t samples = 0;   ///< That the window has.
 };
 
 /// A `DecideTask` on the merged record of all ranks, each of which therefore reaches the same
@@ -30,9 +31,10 @@ struct SharedDecideTask : Local, SharedFacts {
     Evidence evidence{total.loss.mean(), total.loss.tokens > 0, &total.probe, 1,
                       total.grads.max_abs()};
     if (usage != nullptr) {
-      evidence.weight = static_cast<double>(greatest<std::uint64_t>(total.loss.tokens, 1));
+      evidence.weight = total.loss.tokens > 0 ? total.loss.weight.value() : 1;
       evidence.max_stored = magnitude_value(total.pieces.peak.key());
       if (total.loss.tokens == 0) evidence.cause = Cause::empty_batch;
+      if (total.abandoned) evidence.cause = Cause::abandoned;
     }
     if (merged->drifted_rank >= 0) evidence.cause = Cause::replicas_differ;
     if (merged->rejected_rank >= 0) evidence.cause = run.rejection_cause();
@@ -43,6 +45,8 @@ struct SharedDecideTask : Local, SharedFacts {
     if (usage != nullptr) {
       outcome.tokens = static_cast<std::int64_t>(total.loss.tokens);
       outcome.samples = static_cast<std::int64_t>(total.loss.samples);
+      outcome.weight = total.loss.tokens > 0 ? evidence.weight : 0;
+      outcome.missing_samples = samples - outcome.samples;
       outcome.position = position;
     }
     blame(run);
@@ -83,6 +87,7 @@ struct SharedDecideTask : Local, SharedFacts {
 
   [[nodiscard]] KEEL_HD std::int64_t batch_at_fault(Cause cause) const {
     StepRecord const& total = merged->total;
+    if (cause == Cause::abandoned) return total.abandoned.position();
     if (cause == Cause::non_finite_loss || cause == Cause::loss_spike)
       return total.loss.highest.batch();
     if (suspects_weights(cause) && total.probe.batch) return total.probe.batch.position();

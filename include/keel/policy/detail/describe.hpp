@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <typeinfo>
 
+#include <keel/policy/detail/settings_digest.hpp>
 #include <keel/policy/settings.hpp>
 
 // The optional members that any policy may have. One that is not const is called on a copy.
@@ -51,7 +52,7 @@ std::string kind_name([[maybe_unused]] P policy) {
   }
 }
 
-/// A policy may say what it holds in `describe()`. Otherwise only its kind is compared.
+/// A policy may say what it holds in `describe()`. Otherwise it has its kind and a digest.
 template <std::copy_constructible P>
 std::string describe(P policy) {
   if constexpr (requires { std::string(policy.describe()); }) {
@@ -62,8 +63,41 @@ std::string describe(P policy) {
         !requires {
           { &P::describe } -> NamesFunction;
         }, "keel: a policy's `describe` must take no argument and return text.");
-    return concat("the policy ", kind_name(policy), "\n");
+    std::string text = concat("the policy ", kind_name(policy), "\n");
+    if constexpr (!std::is_empty_v<P>)
+      text +=
+          concat(digest_words, kind_name(policy), "'s settings = ", settings_digest(policy), "\n");
+    return text;
   }
+}
+
+/// Calls `visit` with each line of a description.
+template <std::invocable<std::string_view> Visit>
+void for_each_line(std::string_view text, Visit visit) {
+  while (!text.empty()) {
+    std::string_view const line = text.substr(0, text.find('\n'));
+    text.remove_prefix(least(line.size() + 1, text.size()));
+    visit(line);
+  }
+}
+
+inline std::string with_prefix(std::string_view prefix, std::string_view text) {
+  std::string lines;
+  for_each_line(text, [&](std::string_view line) { lines += concat(prefix, line, "\n"); });
+  return lines;
+}
+
+inline bool is_digest(std::string_view line) {
+  return line.find(digest_words) != std::string_view::npos;
+}
+
+/// Ranks may differ in what a policy does not describe, such as a number of their own.
+inline std::string without_digests(std::string_view text) {
+  std::string lines;
+  for_each_line(text, [&](std::string_view line) {
+    if (!is_digest(line)) lines += concat(line, "\n");
+  });
+  return lines;
 }
 
 }  // namespace keel::detail

@@ -129,6 +129,11 @@ struct StepPolicies {
     std::int64_t const budget = settings.options.skip_budget;
     check_at_least("Options.skip_budget", budget, 1);
     settings.description += describe_settings("Options", {{"skip_budget", budget}});
+    std::int64_t const forwards = settings.options.forward_passes;
+    if (forwards < 1 || forwards > 64)
+      refuse("Options.forward_passes must be between 1 and 64, but is ", forwards);
+    if (forwards > 1)
+      settings.description += describe_settings("Options", {{"forward_passes", forwards}});
     settings.rule_types = Rules::size;
     settings.format = StateFormat::of<State, W, std::same_as<State, Fp32State>>();
     settings.first_progress = object_bytes(PolicyProgress<D>::start(decisions));

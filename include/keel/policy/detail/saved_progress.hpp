@@ -22,6 +22,7 @@ void visit_run_fields(Outcome& outcome, FieldVisitor auto&& field) {
   field("retries", outcome.retries);
   field("rollbacks", outcome.rollbacks);
   field("rate_cut", outcome.rate_cut);
+  field("schedule_start", outcome.schedule_start);
 }
 
 template <DecisionSet D>
@@ -33,13 +34,15 @@ Counters save_progress(D const& policies, PolicyProgress<D> progress) {
       {"scale.kind", kind_name(policies.scale)},
       {"detector.kind", kind_name(policies.detector)},
       {"run.diverged_at", concat(run.diverged_at > 0 ? run.diverged_at : run.rising_since)}};
+  if (progress.run.halted()) counters["run.ended_by"] = name_of(run.cause);
+  if (run.action == Action::retry) counters["run.tries"] = concat(run.tries);
   visit_run_fields(run, WriteFields{counters, "run."});
   visit_fields(progress.scale, WriteFields{counters, "scale."});
   visit_fields(progress.detector, WriteFields{counters, "detector."});
   return counters;
 }
 
-/// Adds a note for each policy that starts fresh.
+/// Adds a note for each thing that does not go on as it was.
 template <DecisionSet D>
 PolicyProgress<D> load_progress(D const& policies, Counters const& saved,
                                 std::vector<std::string>& notes) {
@@ -47,7 +50,8 @@ PolicyProgress<D> load_progress(D const& policies, Counters const& saved,
   Outcome& run = progress.run.outcome;
   visit_run_fields(run, ReadFields{saved, "run."});
   for (std::int64_t const count :
-       {run.attempts, run.updates, run.skips, run.skips_in_a_row, run.retries, run.rollbacks})
+       {run.attempts, run.updates, run.skips, run.skips_in_a_row, run.retries, run.rollbacks,
+        run.schedule_start, run.updates - run.schedule_start})
     check_counter("a count of steps", count);
   check_setting("the saved cut of the rate", run.rate_cut, run.rate_cut > 0, "above 0");
   auto const take = [&](std::string const& role, auto const& policy, auto& state) {
@@ -62,10 +66,31 @@ PolicyProgress<D> load_progress(D const& policies, Counters const& saved,
   take("scale", policies.scale, progress.scale);
   take("detector", policies.detector, progress.detector);
   run.loss_scale = progress.follow_scale(policies);
+
+  if (auto const cause = saved.find("run.ended_by"); cause != saved.end())
+    notes.push_back(
+        concat("the saved run had ended with ", cause->second, ", which is now cleared"));
+  if (auto const tries = saved.find("run.tries"); tries != saved.end())
+    notes.push_back(
+        concat("a batch was being retried, and its ", tries->second, " tries no longer count"));
+  std::int64_t const done = run.updates - run.schedule_start;
+  if (std::int64_t const end = schedule_end(policies.schedule); end > 0 && done >= end) {
+    notes.push_back(concat("the schedule is over: it ends at update ", end,
+                           " and the run has made ", done,
+                           ", so the rate stays at its floor; see the option restart_schedule"));
+  }
   return progress;
 }
 
-/// The same two for code that knows no policy, on the bytes of a `PolicyProgress`. It is no part of
+/// Takes the state of the scale policy from another run's counters.
+template <DecisionSet D>
+PolicyProgress<D> with_scale(D const& policies, PolicyProgress<D> progress, Counters const& other) {
+  visit_fields(progress.scale, ReadFields{other, "scale."});
+  progress.follow_scale(policies);
+  return progress;
+}
+
+/// The same for code that knows no policy, on the bytes of a `PolicyProgress`. It is no part of
 /// a step, so that only programs which save compile it.
 class ProgressCodec {
  public:
@@ -74,12 +99,14 @@ class ProgressCodec {
   explicit ProgressCodec(D const& policies)
       : policies_(&policies),
         save_([](void const* own, std::string const& bytes) {
-          PolicyProgress<D> progress{};
-          bytes.copy(reinterpret_cast<char*>(&progress), sizeof progress);
-          return save_progress(*static_cast<D const*>(own), progress);
+          return save_progress(*static_cast<D const*>(own), from_bytes<D>(bytes));
         }),
         load_([](void const* own, Counters const& saved, std::vector<std::string>& notes) {
           return object_bytes(load_progress(*static_cast<D const*>(own), saved, notes));
+        }),
+        with_scale_([](void const* own, std::string const& bytes, Counters const& other) {
+          return object_bytes(
+              detail::with_scale(*static_cast<D const*>(own), from_bytes<D>(bytes), other));
         }) {}
 
   [[nodiscard]] Counters save(std::string const& bytes) const { return save_(policies_, bytes); }
@@ -87,10 +114,22 @@ class ProgressCodec {
     return load_(policies_, saved, notes);
   }
 
+  [[nodiscard]] std::string with_scale(std::string const& bytes, Counters const& other) const {
+    return with_scale_(policies_, bytes, other);
+  }
+
  private:
+  template <DecisionSet D>
+  static PolicyProgress<D> from_bytes(std::string const& bytes) {
+    PolicyProgress<D> progress{};
+    bytes.copy(reinterpret_cast<char*>(&progress), sizeof progress);
+    return progress;
+  }
+
   void const* policies_;
   Counters (*save_)(void const*, std::string const&);
   std::string (*load_)(void const*, Counters const&, std::vector<std::string>&);
+  std::string (*with_scale_)(void const*, std::string const&, Counters const&);
 };
 
 }  // namespace keel::detail

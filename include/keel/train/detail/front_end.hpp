@@ -54,9 +54,10 @@ class FrontEnd {
             core_.step().describe_policies() + core_.describe() + describe(recovery) +
             describe_settings("UpdateRule", {{"max_gradient", Resolved::Rules::gradient_limit()}});
       });
-      require_agreement(core_.comm(), lines);
+      require_agreement(core_.comm(), without_digests(lines));
     }
     core_.refresh_masters();
+    core_.step().note_masters_set();
   }
 
   [[nodiscard]] Core& core() { return core_; }
@@ -120,7 +121,11 @@ class FrontEnd {
   }
 
   [[nodiscard]] std::unique_ptr<RunState> state() {
-    return core_.state(ProgressCodec(policies_->decisions));
+    std::unique_ptr<RunState> made = core_.state(ProgressCodec(policies_->decisions));
+    if constexpr (recovers) made->owner_settings = with_prefix("recovery: ", recovery_->describe());
+    if constexpr (probing)
+      made->owner_settings += describe_settings("Probing", {{"active", probes_->active()}});
+    return made;
   }
 
  private:

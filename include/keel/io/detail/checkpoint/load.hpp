@@ -12,10 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include <keel/io/detail/checkpoint/match.hpp>
-#include <keel/io/detail/checkpoint/shard.hpp>
-#include <keel/io/saturation.hpp>
-#include <keel/train/detail/state/run_values.hpp>
+#include <keel/io/detail/checkpoint/restore.hpp>
 
 namespace keel::detail::disk {
 
@@ -29,7 +26,7 @@ class CheckpointReader {
       : state_(state), path_(std::move(path)), match_(match) {
     for (TensorSlice const& slice : match_.slices) {
       wanted_[match.sources[slice.tensor].saved->names[0]].push_back(&slice);
-      lacking_ += slice.count * (1 + saved_slots(slice.tensor));
+      lacking_ += slice.count * (1 + match_.saved_slots(slice.tensor));
     }
     // Under the layout that saved it, the first shard tried is the only one with any of this part.
     std::int64_t const shards = std::ssize(match.model->shards);
@@ -48,25 +45,14 @@ class CheckpointReader {
     for_each_block([](Transfer const&, TensorSlice const&, std::byte const*) {});
   }
 
-  void load(Saturation& saturation) const {
+  void load(Restorer& restorer) const {
     std::vector<float> values;
     for_each_block([&](Transfer const& transfer, TensorSlice const& part, std::byte const* bytes) {
       values.resize(static_cast<std::size_t>(part.count));
       decode(transfer.from.dtype, bytes, std::span(values));
-      if (transfer.slot != ArrayKey::weights)
-        return write_array(state_, part, part.slots[static_cast<std::size_t>(transfer.slot)],
-                           values);
-      write_weights(state_, part, values);
-      saturation.add(part.tensor, values);
+      restorer.write(part, transfer.slot, values);
     });
-    for (TensorSlice const& slice : match_.slices) {
-      for (int slot = saved_slots(slice.tensor); slot < state_.slots_of(slice.tensor); ++slot) {
-        slice.for_each_part([&](TensorSlice const& part) {
-          values.assign(static_cast<std::size_t>(part.count), 0.0F);
-          write_array(state_, part, part.slots[static_cast<std::size_t>(slot)], values);
-        });
-      }
-    }
+    restorer.clear_fresh_slots();
   }
 
  private:
@@ -83,10 +69,6 @@ class CheckpointReader {
     std::vector<Transfer> transfers;
   };
 
-  [[nodiscard]] int saved_slots(std::size_t tensor) const {
-    return match_.sources[tensor].has_state ? state_.slots_of(tensor) : 0;
-  }
-
   void search(SavedShard const& shard, std::int64_t block_bytes, bool has_blob) {
     Visit visit{&shard, {}};
     for (CheckedEntry const& entry :
@@ -100,7 +82,7 @@ class CheckpointReader {
         std::int64_t const begin = (std::max)(key->offset, slice->offset);
         std::int64_t const end =
             (std::min)(key->offset + entry.count, slice->offset + slice->count);
-        if (begin >= end || key->slot >= saved_slots(slice->tensor)) continue;
+        if (begin >= end || key->slot >= match_.saved_slots(slice->tensor)) continue;
         visit.transfers.push_back({entry, begin - key->offset,
                                    slice->part(begin - slice->offset, end - begin), key->slot});
         lacking_ -= end - begin;
@@ -124,7 +106,7 @@ class CheckpointReader {
       edges[{slice.tensor, slot, slice.offset + slice.count}] -= sign;
     };
     for (TensorSlice const& slice : match_.slices) {
-      for (int slot = ArrayKey::weights; slot < saved_slots(slice.tensor); ++slot)
+      for (int slot = ArrayKey::weights; slot < match_.saved_slots(slice.tensor); ++slot)
         add(slice, slot, -1);
     }
     for (Visit const& visit : visits_) {

@@ -29,7 +29,7 @@ namespace keel::detail::disk {
 
 inline constexpr char const* manifest_name = "manifest.json";
 inline constexpr char const* format_name = "keel-checkpoint";
-inline constexpr std::int64_t format_version = 1;
+inline constexpr std::int64_t format_version = 2;
 inline constexpr std::int64_t max_block_bytes = 1 << 26;
 
 /// Such a checkpoint is not damaged, so it is neither passed over nor removed.
@@ -42,19 +42,15 @@ inline std::uint64_t hash_of(std::span<std::byte const> bytes) {
   return XXH3_64bits(bytes.data(), bytes.size());
 }
 
-inline std::string to_hex(std::uint64_t value) {
-  std::string digits(16, '0');
-  for (auto at = digits.rbegin(); value != 0; value /= 16) *at++ = "0123456789abcdef"[value % 16];
-  return digits;
-}
-
 struct SavedTensor {
   std::vector<std::string> names;  ///< Shards use the first. The others are tied to it.
   Shape shape;
   std::string precision;  ///< Of the weights that the model saw.
   std::int64_t slots = 0;
   std::int64_t steps = 0;
-  std::string rule = {};  ///< What the slots mean, if not what the counter "rule.kind" says.
+  std::string rule = {};   ///< What the slots mean, if not what the counter "rule.kind" says.
+  Counters settings = {};  ///< As `RunState::settings_of` gives them.
+  bool held = false;
 };
 
 struct SavedShard {
@@ -67,9 +63,12 @@ struct SavedShard {
 struct SavedModel {
   std::vector<SavedTensor> tensors;
   std::vector<SavedShard> shards;
+  std::vector<std::string> settings;  ///< In place of the manifest's, where ranks differ.
 };
 
 struct Manifest {
+  std::int64_t version = format_version;
+  std::string run;  ///< The same in all checkpoints of one run.
   bool finite = true;
   std::int64_t block_bytes = 1 << 18;
   Counters counters;
@@ -103,6 +102,8 @@ inline Json to_json(SavedModel const& model) {
                        {"slots", tensor.slots},
                        {"steps", tensor.steps}});
     if (!tensor.rule.empty()) tensors.back()["rule"] = tensor.rule;
+    tensors.back()["settings"] = tensor.settings;
+    if (tensor.held) tensors.back()["held"] = true;
   }
   Json shards = Json::array();
   for (SavedShard const& shard : model.shards) {
@@ -111,13 +112,21 @@ inline Json to_json(SavedModel const& model) {
                       {"head_bytes", shard.head_bytes},
                       {"checksum", shard.checksum}});
   }
-  return {{"tensors", tensors}, {"shards", shards}};
+  Json all = {{"tensors", tensors}, {"shards", shards}};
+  if (!model.settings.empty()) all["settings"] = model.settings;
+  return all;
 }
 
 inline std::vector<std::string> texts_of(JsonView const& list) {
   std::vector<std::string> texts;
   texts.reserve(list.size());
   for (std::size_t i = 0; i < list.size(); ++i) texts.push_back(list.item(i).text());
+  return texts;
+}
+
+inline Counters texts_by_name(JsonView const& object) {
+  Counters texts;
+  for (std::string const& name : object.keys()) texts[name] = object[name].text();
   return texts;
 }
 
@@ -129,6 +138,8 @@ inline SavedTensor tensor_from(JsonView const& tensor) {
                     tensor["steps"].count(std::int64_t{1} << 62)};
   tensor["names"].require(!saved.names.empty(), "a list with a name in it");
   if (tensor.has("rule")) saved.rule = tensor["rule"].text();
+  if (tensor.has("settings")) saved.settings = texts_by_name(tensor["settings"]);
+  saved.held = tensor.has("held") && tensor["held"].boolean();
   JsonView const dims = tensor["shape"];
   for (std::size_t i = 0; i < dims.size(); ++i) saved.shape.dims.push_back(dims.item(i).count());
   return saved;
@@ -143,6 +154,7 @@ inline SavedModel model_from(JsonView const& model) {
       if (!names.insert(name).second) refuse("the manifest names ", excerpt(name), " twice");
     }
   }
+  if (model.has("settings")) saved.settings = texts_of(model["settings"]);
   JsonView const shards = model["shards"];
   shards.require(shards.size() > 0, "a list with a shard in it");
   for (std::size_t i = 0; i < shards.size(); ++i) {
@@ -164,7 +176,8 @@ inline std::string seal_of(std::string_view rest) {
 inline std::string manifest_text(Manifest const& manifest) {
   Json all = {{"format", format_name},      {"version", format_version},
               {"finite", manifest.finite},  {"block_bytes", manifest.block_bytes},
-              {"counters", Json::object()}, {"settings", manifest.settings}};
+              {"counters", Json::object()}, {"settings", manifest.settings},
+              {"run", manifest.run}};
   for (auto const& [name, value] : manifest.counters)
     all["counters"][require_utf8(name)] = require_utf8(value);
   for (SavedModel const& model : manifest.models) all["models"].push_back(to_json(model));
@@ -174,18 +187,36 @@ inline std::string manifest_text(Manifest const& manifest) {
   return seal_of(rest) + rest;
 }
 
+/// Version 1 has the data's size only among its settings, and took a folder to hold one run.
+inline void complete_version_1(Manifest& manifest, Path const& path) {
+  constexpr std::string_view size = "Dataset.size = ";
+  for (std::string const& line : manifest.settings)
+    if (line.starts_with(size)) manifest.counters["data.size"] = line.substr(size.size());
+  Path const checkpoint = std::filesystem::absolute(path).lexically_normal().parent_path();
+  manifest.run = to_hex(
+      hash_of(bytes_of(std::filesystem::weakly_canonical(checkpoint.parent_path()).string())));
+}
+
+/// Whether version 1 would have recorded a line of the settings.
+inline bool is_in_version_1(std::string_view line) {
+  for (std::string_view const start :
+       {"set_lr's ", "Options.zero_grads ", "recovery: ", "Probing."})
+    if (line.starts_with(start)) return false;
+  return !is_digest(line);
+}
+
 inline Manifest parse_manifest(Path const& path, std::string_view text) {
   Json const tree = parse_json(path, text);
   JsonView const all(tree, path);
   all["format"].require(all["format"].text() == format_name, format_name);
   std::int64_t const version = all["version"].count();
   std::string const other = concat("has format version ", version, ", but this release of keel ",
-                                   "reads only version ", format_version);
+                                   "reads only versions 1 to ", format_version);
+  bool const known = version >= 1 && version <= format_version;
   if (!text.starts_with(seal_of(text.substr((std::min)(seal_bytes, text.size()))))) {
-    refuse(quote(path), " does not match its checksum",
-           version == format_version ? "" : ", and " + other);
+    refuse(quote(path), " does not match its checksum", known ? "" : ", and " + other);
   }
-  if (version != format_version) throw LaterVersion(concat("keel: ", quote(path), " ", other));
+  if (!known) throw LaterVersion(concat("keel: ", quote(path), " ", other));
 
   Manifest manifest;
   manifest.finite = all["finite"].boolean();
@@ -193,7 +224,7 @@ inline Manifest parse_manifest(Path const& path, std::string_view text) {
   all["block_bytes"].require(manifest.block_bytes > 0 && manifest.block_bytes % 8 == 0,
                              "a positive multiple of 8");
   JsonView const counters = all["counters"];
-  for (std::string const& name : counters.keys()) manifest.counters[name] = counters[name].text();
+  manifest.counters = texts_by_name(counters);
   counters["run.attempts"].require(manifest.step() >= 0 && manifest.diverged_at() >= 0,
                                    "at least 0, as must run.diverged_at");
   manifest.settings = texts_of(all["settings"]);
@@ -201,6 +232,13 @@ inline Manifest parse_manifest(Path const& path, std::string_view text) {
   models.require(models.size() > 0, "a list with a model in it");
   for (std::size_t i = 0; i < models.size(); ++i)
     manifest.models.push_back(model_from(models.item(i)));
+  manifest.version = version;
+  if (version == 1) {
+    complete_version_1(manifest, path);
+  } else {
+    manifest.run = all["run"].text();
+    all["run"].require(!manifest.run.empty(), "a name");
+  }
   return manifest;
 }
 

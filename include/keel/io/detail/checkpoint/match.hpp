@@ -4,162 +4,238 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
-#include <sstream>
+#include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
+#include <keel/io/checkpoint_options.hpp>
 #include <keel/io/detail/checkpoint/manifest.hpp>
+#include <keel/train/detail/state/compare_settings.hpp>
 #include <keel/train/detail/state/run_state.hpp>
 
 // A manifest beside the program that loads it: what fits, what starts fresh and what has changed.
 namespace keel::detail::disk {
 
-inline std::vector<std::string> lines_of(std::string const& text) {
-  std::vector<std::string> lines;
-  std::istringstream stream(text);
-  for (std::string line; std::getline(stream, line);) lines.push_back(line);
-  return lines;
-}
-
-/// Pairs lines of the form "name = value" by their names.
-inline void note_settings(std::vector<std::string> was, std::vector<std::string> const& now,
-                          std::vector<std::string>& notes) {
-  constexpr std::string_view equals = " = ";
-  std::vector<std::string> added;
-  for (std::string const& line : now) {
-    auto const same = std::ranges::find(was, line);
-    same == was.end() ? added.push_back(line) : static_cast<void>(was.erase(same));
+/// Whatever is left out starts fresh.
+inline Counters counters_to_load(Counters counters, LoadOptions const& options) {
+  auto const drop = [&](std::string_view start) {
+    std::erase_if(counters, [&](auto const& entry) { return entry.first.starts_with(start); });
+  };
+  if (options.weights_only) return {};
+  if (options.allow_other_data) drop("data.size");
+  if (options.restart_data) drop("data.");
+  if (options.restart_counters) drop("run.");
+  // The guards know the old data's losses, by the old numbers of steps.
+  if (options.restart_data || options.restart_counters) {
+    for (char const* start : {"detector.", "run.rising_since", "run.flagged_at"}) drop(start);
   }
-  std::string unpaired;
-  for (std::string const& line : added) {
-    std::string const name = line.substr(0, line.find(equals));
-    auto const old = std::ranges::find_if(
-        was, [&](std::string const& other) { return other.starts_with(concat(name, equals)); });
-    if (old == was.end() || name == line) {
-      unpaired += concat(unpaired.empty() ? "" : "; ", line);
-      continue;
-    }
-    std::size_t const value = name.size() + equals.size();
-    notes.push_back(concat(name, " was ", old->substr(value), " and is now ", line.substr(value)));
-    was.erase(old);
+  if (options.restart_schedule && counters.contains("run.updates")) {
+    counters["run.schedule_start"] = counters["run.updates"];
+    drop("run.rate_cut");
   }
-  std::string dropped;
-  for (std::string const& line : was) dropped += concat(dropped.empty() ? "" : "; ", line);
-  if (!dropped.empty()) notes.push_back("no longer set: " + dropped);
-  if (!unpaired.empty()) notes.push_back("newly set: " + unpaired);
+  return counters;
 }
 
 class Match {
  public:
   /// For each of the program's tensors.
   struct Source {
-    SavedTensor const* saved;
-    bool has_state;  ///< Otherwise its slots and its step count start fresh.
+    SavedTensor const* saved = nullptr;
+    std::int64_t count = 0;  ///< The elements, from its first, that are loaded.
+    bool has_state = false;  ///< Otherwise its slots and its step count start fresh.
+    bool held = false;
   };
 
   SavedModel const* model;
   std::vector<Source> sources;
   std::vector<TensorSlice> slices;  ///< Those that this rank is to read.
-  std::vector<std::string> notes;
+  Counters counters;
+  std::string run;          ///< Empty if this is to be a new one.
+  LoadedCheckpoint report;  ///< With its notes and its lists of tensors.
 
-  /// Refuses a checkpoint of another model.
-  Match(RunState const& state, Path const& path, Manifest const& manifest) : slices(state.owned()) {
+  /// Refuses another model than the options allow. Messages call the manifest's run `origin`.
+  Match(RunState const& state, std::string origin, Manifest const& manifest,
+        LoadOptions const& options)
+      : counters(counters_to_load(manifest.counters, options)),
+        state_(state),
+        origin_(std::move(origin)) {
     std::size_t const models = state.ranks_differ() ? static_cast<std::size_t>(state.world()) : 1;
     if (manifest.models.size() != models) {
-      refuse("ranks that each hold a model of their own cannot be resized: ", quote(path), " has ",
+      refuse("ranks that each hold a model of their own cannot be resized: ", origin_, " has ",
              manifest.models.size(), " such parts, and the program ", models);
     }
     model = &manifest.models[models > 1 ? static_cast<std::size_t>(state.rank()) : 0];
-    pair_tensors(state.tensors(), path);
-    notes = state.check(manifest.counters);
-    note_fresh_slots(state, rule_of(manifest.counters));
-    note_precision(state.tensors());
-    if (models == 1 && std::ssize(model->shards) != state.world()) {
-      notes.push_back(
+    report.step = manifest.step();
+    pair_tensors(options);
+    for (TensorSlice const& slice : state.owned()) {
+      std::int64_t const count =
+          (std::min)(slice.count, sources[slice.tensor].count - slice.offset);
+      if (count > 0) slices.push_back(slice.part(0, count));
+    }
+    bool const same_model =
+        report.missing.empty() && report.unused.empty() && report.resized.empty();
+    if (same_model && !options.weights_only && !options.restart_counters) run = manifest.run;
+
+    report.notes = state.check(counters);
+    note_tensors("these are not loaded, and keep their values: ", report.missing);
+    note_tensors("these are passed over, since the program lacks them: ", report.unused);
+    note_tensors("these have another number of rows, and those in common are loaded: ",
+                 report.resized);
+    note_precision();
+    if (options.weights_only) return;
+    note_fresh_slots(manifest.counters.contains("rule.kind") ? manifest.counters.at("rule.kind")
+                                                             : "unknown");
+    note_tensor_settings(manifest.version);
+    if (models == 1 && !model->shards.empty() && std::ssize(model->shards) != state.world()) {
+      report.notes.push_back(
           concat("the number of ranks was ", model->shards.size(), " and is now ", state.world()));
     }
-    note_settings(manifest.settings, lines_of(state.settings()), notes);
+    std::vector<std::string> now = lines_of(state.settings());
+    if (manifest.version == 1)
+      std::erase_if(now, [](auto const& line) { return !is_in_version_1(line); });
+    note_settings(model->settings.empty() ? manifest.settings : model->settings, now, report.notes);
+  }
+
+  /// How many of a tensor's slots are loaded.
+  [[nodiscard]] int saved_slots(std::size_t tensor) const {
+    return sources[tensor].has_state ? state_.slots_of(tensor) : 0;
   }
 
  private:
-  static std::string rule_of(Counters const& counters) {
-    auto const found = counters.find("rule.kind");
-    return found == counters.end() ? "unknown" : found->second;
+  /// The tensors that each change befalls.
+  using Changes = std::map<std::string, std::vector<std::string>>;
+
+  [[nodiscard]] std::vector<Tensor> const& tensors() const { return state_.tensors().all(); }
+
+  static bool differ_only_in_rows(Shape const& a, Shape const& b) {
+    return !a.dims.empty() && !b.dims.empty() &&
+           std::ranges::equal(std::span(a.dims).subspan(1), std::span(b.dims).subspan(1));
   }
 
-  void pair_tensors(TensorList const& tensors, Path const& path) {
+  void pair_tensors(LoadOptions const& options) {
     std::map<std::string_view, std::size_t> by_name;
     for (std::size_t i = 0; i < model->tensors.size(); ++i) {
       for (std::string const& name : model->tensors[i].names) by_name[name] = i;
     }
+    std::vector<bool> skipped(tensors().size());
+    for (std::string const& name : options.skip) skipped[state_.tensors().index_of(name)] = true;
     std::vector<bool> used(model->tensors.size());
-    std::vector<std::string> missing;
-    for (std::size_t index = 0; std::vector<std::string> const& names : tensors.names()) {
-      Tensor const& tensor = tensors.all()[index++];
+    std::vector<std::string> lacking;
+    for (std::vector<std::string> const& names : state_.tensors().names()) {
+      std::size_t const index = sources.size();
+      Tensor const& tensor = tensors()[index];
+      Source& source = sources.emplace_back();
       auto const name =
           std::ranges::find_if(names, [&](auto const& n) { return by_name.contains(n); });
-      if (name == names.end()) {
-        missing.push_back(tensor.name);
-        continue;
+      if (name != names.end()) used[by_name[*name]] = true;
+      if (name != names.end() && !skipped[index]) {
+        source = paired(tensor, model->tensors[by_name[*name]], options);
+      } else {
+        report.missing.push_back(tensor.name);
+        if (!skipped[index] && !options.allow_missing) lacking.push_back(tensor.name);
       }
-      SavedTensor const& saved = model->tensors[by_name[*name]];
-      if (saved.shape != tensor.shape) {
-        refuse("'", tensor.name, "' has the shape ", to_string(saved.shape), " in ", quote(path),
-               ", but ", to_string(tensor.shape), " in the program");
-      }
-      used[by_name[*name]] = true;
-      sources.push_back({&saved, true});
     }
-    std::vector<std::string> extra;
     for (std::size_t i = 0; i < used.size(); ++i) {
-      if (!used[i]) extra.push_back(model->tensors[i].names[0]);
+      if (!used[i]) report.unused.push_back(model->tensors[i].names[0]);
     }
-    if (missing.empty() && extra.empty()) return;
-    refuse(quote(path), " is of another model", missing.empty() ? "" : "; it lacks ",
-           some_of(missing), extra.empty() ? "" : "; the program lacks ", some_of(extra));
+    // A load that finds nothing at all is a mistake in the names.
+    if (report.missing.size() == sources.size()) lacking = report.missing;
+    bool const extra = !report.unused.empty() && (!options.allow_unused || !lacking.empty());
+    if (!lacking.empty() || extra) {
+      refuse(origin_, " is of another model", lacking.empty() ? "" : "; it lacks ",
+             some_of(lacking), extra ? "; the program lacks " + some_of(report.unused) : "",
+             "; see the options allow_missing and allow_unused");
+    }
+    for (std::size_t i = 0; i < sources.size(); ++i) {
+      if (tensors()[i].declared && sources[i].count < tensors()[i].count)
+        state_.require_values(
+            concat("a load that leaves values of '", tensors()[i].name, "' as they are").c_str());
+    }
+  }
+
+  Source paired(Tensor const& tensor, SavedTensor const& saved, LoadOptions const& options) {
+    if (saved.shape == tensor.shape) return {&saved, tensor.count};
+    bool const resizable = differ_only_in_rows(saved.shape, tensor.shape);
+    if (!resizable || !options.allow_resized) {
+      refuse("'", tensor.name, "' has the shape ", to_string(saved.shape), " in ", origin_,
+             ", but ", to_string(tensor.shape), " in the program; see the option",
+             resizable ? "s allow_resized and skip" : " skip");
+    }
+    report.resized.push_back(tensor.name);
+    return {&saved, (std::min)(tensor.count, checked_count(tensor.name, saved.shape))};
+  }
+
+  void note_tensors(std::string_view start, std::vector<std::string> const& names) {
+    if (!names.empty()) report.notes.push_back(concat(start, some_of(names)));
   }
 
   /// `usual` is the saved rule of tensors that name none.
-  void note_fresh_slots(RunState const& state, std::string const& usual) {
-    std::map<std::string, std::vector<std::string>> new_rules;
+  void note_fresh_slots(std::string const& usual) {
+    Changes new_rules;
     std::vector<std::string> new_slots;
     std::size_t trained = 0;
     for (std::size_t i = 0; i < sources.size(); ++i) {
+      if (sources[i].saved == nullptr) continue;
       SavedTensor const& saved = *sources[i].saved;
-      Tensor const& tensor = state.tensors().all()[i];
+      Tensor const& tensor = tensors()[i];
       std::string const& was = saved.rule.empty() ? usual : saved.rule;
-      bool const same_rule = state.groups().of(i).is_kind(was);
-      sources[i].has_state = same_rule && saved.slots == state.slots_of(i);
+      bool const same_rule = state_.groups().of(i).is_kind(was);
+      sources[i].has_state = same_rule && saved.slots == state_.slots_of(i);
       trained += tensor.options.frozen ? 0 : 1;
       if (!same_rule && !tensor.options.frozen) {
-        new_rules[concat(was, " and is now ", state.rule_kind(i))].push_back(tensor.name);
-      } else if (saved.slots != state.slots_of(i)) {
+        new_rules[concat(was, " and is now ", state_.rule_kind(i))].push_back(tensor.name);
+      } else if (saved.slots != state_.slots_of(i)) {
         new_slots.push_back(tensor.name);
       }
     }
     for (auto const& [change, names] : new_rules) {
-      notes.push_back(concat("the update rule was ", change,
-                             names.size() < trained ? " for " + some_of(names) : "",
-                             ", so its slots and step counts start fresh"));
+      report.notes.push_back(concat("the update rule was ", change,
+                                    names.size() < trained ? " for " + some_of(names) : "",
+                                    ", so its slots and step counts start fresh"));
     }
-    if (!new_slots.empty()) {
-      notes.push_back(concat("slots and step counts start fresh where the number of slots has ",
-                             "changed: ", some_of(new_slots)));
-    }
+    note_tensors("slots and step counts start fresh where the number of slots has changed: ",
+                 new_slots);
   }
 
-  void note_precision(TensorList const& tensors) {
-    std::map<std::string, std::vector<std::string>> changes;
+  void note_precision() {
+    Changes changes;
     for (std::size_t i = 0; i < sources.size(); ++i) {
-      Tensor const& tensor = tensors.all()[i];
-      std::string const& was = sources[i].saved->precision;
-      if (was == name_of(tensor.weight_type)) continue;
-      changes[concat(was, " and is now ", name_of(tensor.weight_type))].push_back(tensor.name);
+      char const* const now = name_of(tensors()[i].weight_type);
+      if (sources[i].saved == nullptr || sources[i].saved->precision == now) continue;
+      changes[concat("the precision was ", sources[i].saved->precision, " and is now ", now)]
+          .push_back(tensors()[i].name);
     }
-    for (auto const& [change, names] : changes)
-      notes.push_back(concat("the precision was ", change, " for ", some_of(names)));
+    for (auto const& [change, names] : changes) note_tensors(change + " for ", names);
   }
+
+  void note_tensor_settings(std::int64_t version) {
+    Changes changes;
+    for (std::size_t i = 0; i < sources.size(); ++i) {
+      Source& source = sources[i];
+      Tensor const& tensor = tensors()[i];
+      if (source.saved == nullptr) continue;
+      for (auto const& [name, now] : state_.settings_of(i)) {
+        auto const was = source.saved->settings.find(name);
+        if (was == source.saved->settings.end() || was->second == now) continue;
+        changes[concat(name, " was ", was->second, " and is now ", now)].push_back(tensor.name);
+      }
+      if (tensor.options.frozen) continue;
+      source.held = source.saved->held && !state_.finds_gradients && !state_.history().is_wanted(i);
+      if (source.held) {
+        changes["set_has_gradient is still false"].push_back(tensor.name);
+      } else if (version > 1 && source.saved->held != state_.is_held(i)) {
+        changes[source.saved->held ? "set_has_gradient was false and is now true"
+                                   : "set_has_gradient was true and is now false"]
+            .push_back(tensor.name);
+      }
+    }
+    for (auto const& [change, names] : changes) note_tensors(change + " for ", names);
+  }
+
+  RunState const& state_;
+  std::string origin_;
 };
 
 }  // namespace keel::detail::disk

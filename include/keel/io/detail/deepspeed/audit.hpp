@@ -96,6 +96,9 @@ class Audit {
       survey(node, path);
     } else if (group.use == Use::section || (nests && node.kind == JsonNode::Kind::list)) {
       refuse(path, " must be an object, but is ", node.shown());
+    } else if (group.use == Use::warned) {
+      if (group.in_force(node)) source_.warn(path, " asks for ", group.reason);
+      entries_.push_back({&node, path, "keel does not read it"});
     } else if (group.use != Use::refused) {
       if (group.use == Use::read && node.kind == JsonNode::Kind::object) {
         refuse(path, " must be a value, but is an object");
@@ -119,7 +122,8 @@ class Audit {
     if (key != nullptr) {
       message += concat("; did you mean '", path_of(key->group->section, key->name), "'?");
       slip = key->group->section == section && key->group->use != Use::inert &&
-             distance <= (name.size() < 8 ? 1U : 2U) && object.member(key->name) == nullptr;
+             key->group->use != Use::warned && distance <= (name.size() < 8 ? 1U : 2U) &&
+             object.member(key->name) == nullptr;
     }
     // DeepSpeed passes these on as arguments, and fails on any that it does not know.
     if (section.ends_with(".params")) refuse(message, key != nullptr ? "" : names_in(section));

@@ -44,7 +44,16 @@ class BatchTriple {
       source_.warn("a global batch of ", global_.value,
                    " samples is more than an engine takes, which is 2^30");
     }
-    return {.samples = global_.value, .micro = micro_.value};
+    // keel takes the mean, which is the sum only on one rank.
+    if (source_.choice("gradient_allreduce_op", {"mean", "sum"}) == "sum" && world_ > 1) {
+      refuse("gradient_allreduce_op is \"sum\", which makes gradients ", world_,
+             " times their mean, and keel has only the mean; leaving it out would change the "
+             "mathematics");
+    }
+    constexpr char const* drop_key = "dataloader_drop_last";
+    return {.samples = global_.value,
+            .micro = micro_.value,
+            .drop_last = source_.has(drop_key) && source_.flag(drop_key, false)};
   }
 
  private:

@@ -14,6 +14,7 @@ enum class Use : std::uint8_t {
   shorthand,  ///< The same, or the value of its main key alone.
   read,
   inert,
+  warned,  ///< If it is in force, for the user may expect it to change the run.
   refused  ///< If it is in force, for it changes the mathematics.
 };
 
@@ -21,7 +22,7 @@ struct KeyGroup {
   std::string_view section;
   Use use;
   std::string_view names;  ///< With spaces between them.
-  /// Why such a key has no effect, where it has none; or what a refused one asks for.
+  /// Why such a key has no effect, where it has none; or what a warned or refused one asks for.
   std::string_view reason = "the other settings leave it unused";
   bool (*in_force)(JsonNode const&) = nullptr;
 };
@@ -48,6 +49,12 @@ inline bool is_present(JsonNode const& node) {
   return !node.members.empty() && (mode == nullptr || mode->word() != "dense");
 }
 
+/// For a block that is on unless its `enabled` says otherwise.
+inline bool is_not_disabled(JsonNode const& node) {
+  if (node.kind != JsonNode::Kind::object) return is_above_one(node) || node.word() == "true";
+  return node.member("enabled") != nullptr ? is_on(node) : is_present(node);
+}
+
 inline constexpr std::string_view in_program = "that is up to the model or the program";
 inline constexpr std::string_view no_logs = "keel neither logs nor profiles";
 inline constexpr std::string_view in_fp32 = "keel sums gradients in fp32";
@@ -59,16 +66,17 @@ inline constexpr std::string_view on_device = "keel keeps the 16-bit weights on 
 inline constexpr KeyGroup known_keys[] = {
     {"", Use::read,
      "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps "
-     "gradient_clipping allgather_size"},
+     "gradient_clipping allgather_size dataloader_drop_last gradient_allreduce_op"},
     {"", Use::section, "optimizer scheduler tensor_parallel pipeline"},
     {"", Use::shorthand, "fp16 bf16 bfloat16 zero_optimization"},
     {"", Use::inert,
      "steps_per_print wall_clock_breakdown memory_breakdown dump_state tensorboard wandb comet "
-     "csv_monitor comms_logger flops_profiler timers",
+     "csv_monitor comms_logger flops_profiler timers log_level",
      no_logs},
     {"", Use::inert,
      "activation_checkpointing checkpoint compile hybrid_engine autotuning nebula eigenvalue "
-     "vocabulary_size graph_harvesting use_data_before_expert_parallelism",
+     "vocabulary_size graph_harvesting use_data_before_expert_parallelism "
+     "managed_gradient_accumulation datastates",
      in_program},
     {"", Use::inert,
      "prescale_gradients gradient_predivide_factor communication_data_type fp32_allreduce "
@@ -76,9 +84,16 @@ inline constexpr KeyGroup known_keys[] = {
      in_fp32},
     {"", Use::inert,
      "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer sparse_gradients "
-     "disable_allgather aio",
+     "disable_allgather aio disable_python_gc",
      own_tuning},
-    {"", Use::inert, "dataloader_drop_last", "keel's batch plans take every sample"},
+    {"", Use::warned, "fp8",
+     "a precision that keel does not have, so the fp16 and bf16 keys decide it, and it is fp32 "
+     "with neither",
+     is_not_disabled},
+    {"", Use::warned, "max_grad_norm",
+     "clipping, but DeepSpeed and keel read that from gradient_clipping", is_not_zero},
+    {"", Use::refused, "expert_parallel", split_model, is_not_disabled},
+    {"", Use::refused, "weight_quantization", "compressed weights", is_not_disabled},
     {"", Use::refused, "amp torch_autocast", "automatic casts", is_on},
     {"", Use::refused, "compression_training quantize_training", "compressed weights", is_on},
     {"", Use::refused, "progressive_layer_drop", "dropped layers", is_on},
@@ -146,6 +161,8 @@ inline constexpr KeyGroup known_keys[] = {
      "ignore_unused_parameters load_from_fp32_weights elastic_checkpoint memory_efficient_linear "
      "zero_hpz_partition_size mics_shard_size mics_hierarchical_params_gather leaf_module "
      "override_module_apply pipeline_loading_checkpoint log_trace_cache_warnings "
+     "compute_grad_norm retain_gpu_grad_partition_until_step parameter_alignment reflow "
+     "enable_sanity_checks stage3_allgather_sequential "
      "prefetch_bucket_size stage3_prefetch_bucket_size max_live_parameters "
      "stage3_max_live_parameters max_reuse_distance stage3_max_reuse_distance "
      "param_persistence_threshold stage3_param_persistence_threshold "

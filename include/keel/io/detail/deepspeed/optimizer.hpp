@@ -26,7 +26,7 @@ class Optimization {
                                                          : options.defaults.total_steps;
     read_rule();
     std::visit([](auto const& rule) { rule.validate(); }, source_.config.rule);
-    if (!scheduler_.empty()) source_.config.schedule = read_schedule();
+    source_.config.schedule = scheduler_.empty() ? AnySchedule(programs_warmup()) : read_schedule();
     read_clip();
   }
 
@@ -42,7 +42,10 @@ class Optimization {
                              std::initializer_list<std::string_view> names) {
     std::string_view const type = source_.choice(concat(section, ".type"), names);
     JsonNode const* const params = source_.peek(concat(section, ".params"));
-    if (type.empty() && params != nullptr) refuse(section, " has params, but no type");
+    if (type.empty() && params != nullptr) {
+      source_.warn(section, " has params but no type, so DeepSpeed ignores them",
+                   section == "optimizer" ? "; keel gives them to AdamW" : ", and so does keel");
+    }
     return type;
   }
 
@@ -56,6 +59,12 @@ class Optimization {
     }
     check(key, *usual);
     return source_.record(key, Found{*usual, Origin::program});
+  }
+
+  void list_unused(std::string_view name, Field<double> field) {
+    if (source_.options.overrides.*field)
+      source_.config.ignored.push_back(
+          concat("the program's ", name, ": ", optimizer_, " has no such setting"));
   }
 
   void read_rule() {
@@ -72,6 +81,9 @@ class Optimization {
                 check_coefficient, &Values::weight_decay);
     auto& rule = source_.config.rule;
     if (optimizer_ == "SGD") {
+      list_unused("beta1", &Values::beta1);
+      list_unused("beta2", &Values::beta2);
+      list_unused("eps", &Values::eps);
       rule = Sgd{lr_, source_.real("optimizer.params.momentum", 0, check_beta), decay,
                  source_.flag("optimizer.params.nesterov", false)};
       return;
@@ -83,6 +95,7 @@ class Optimization {
     double const beta1 = setting("betas[0]", 0.9, check_beta, &Values::beta1);
     double const beta2 = setting("betas[1]", 0.999, check_beta, &Values::beta2);
     if (optimizer_ == "Lion") {
+      list_unused("eps", &Values::eps);
       rule = Lion{lr_, beta1, beta2, decay};
       return;
     }
@@ -124,17 +137,37 @@ class Optimization {
     files_peak_ = peak.value_or(own.value_or(lr_));
   }
 
+  /// With no scheduler in the file, an overriding warm-up is a line from 0.
+  ConstantRate programs_warmup() {
+    if (!source_.options.overrides.warmup_steps) return {};
+    return {.warmup = source_.whole("scheduler.params.warmup_num_steps", 0, 0, max_whole,
+                                    &Values::warmup_steps)};
+  }
+
+  /// DeepSpeed warns of a type that it does not know, and takes the logarithmic one.
+  bool read_log_warmup() {
+    constexpr char const* key = "scheduler.params.warmup_type";
+    JsonNode const* const node = source_.read(key);
+    std::string const type = node != nullptr ? node->word() : "auto";
+    bool const known = type == "log" || type == "linear";
+    if (!known && type != "auto") {
+      source_.warn(key, " is ", node->shown(),
+                   ", which is neither log nor linear; as in DeepSpeed, it is log");
+    } else if (type == "linear" && node->text != type) {
+      source_.warn(key, " is ", node->shown(),
+                   ", which keel takes as linear, but DeepSpeed as log");
+    }
+    source_.record_word(key, known ? type : "log", known ? Origin::file : Origin::implied);
+    return type != "linear";
+  }
+
   DeepSpeedSchedule read_schedule() {
     source_.record_word("scheduler.type", scheduler_, Origin::file);
     DeepSpeedSchedule schedule;
     constexpr char const* warmup_key = "scheduler.params.warmup_num_steps";
     schedule.warmup = source_.whole(warmup_key, 1000, 0, max_whole, &Values::warmup_steps);
     bool const warmup_known = source_.config.settings.back().origin != Origin::unresolved;
-    constexpr char const* type_key = "scheduler.params.warmup_type";
-    std::string_view const type = source_.choice(type_key, {"log", "linear", "auto"});
-    schedule.log_warmup = type != "linear";
-    source_.record_word(type_key, schedule.log_warmup ? "log" : "linear",
-                        type.starts_with('l') ? Origin::file : Origin::implied);
+    schedule.log_warmup = read_log_warmup();
     if (scheduler_ == "WarmupCosineLR") {
       schedule.decay = Decay::cosine;
       schedule.start = source_.real("scheduler.params.warmup_min_ratio", 0, check_coefficient);
@@ -175,6 +208,11 @@ class Optimization {
     // DeepSpeed has no default for it.
     if (total.origin == Origin::implied)
       total.origin = steps ? Origin::program : Origin::unresolved;
+    if (total.value < 1 && total.origin == Origin::file) {
+      source_.warn(key, " is ", total.value,
+                   ", so the rate falls to its floor right after the warm-up");
+      return source_.record(key, Found<std::int64_t>{1, Origin::implied});
+    }
     check_range(key, total.value, 1, max_whole);
     if (total.origin != Origin::unresolved) steps = total.value;
     return source_.record(key, total);
@@ -183,7 +221,18 @@ class Optimization {
   void read_clip() {
     std::string_view const key =
         source_.name_in_use({"gradient_clipping", "optimizer.params.max_grad_norm"});
-    Found const limit = source_.find(key, 0.0, &Values::max_norm);
+    bool const by_default = source_.options.clip_by_default;
+    Found limit = source_.find(key, by_default ? 1.0 : 0.0, &Values::max_norm);
+    if (limit.origin == Origin::implied && !by_default) {
+      source_.warn(
+          "with no gradient_clipping, keel does not clip, but DeepSpeed clips at 1.0 since its PR "
+          "8068; ",
+          "give that key, or the option clip_by_default");
+    }
+    if (limit.origin == Origin::file && limit.value < 0) {
+      source_.warn(key, " is ", limit.value, ", which as in DeepSpeed means no clipping");
+      limit.value = 0;
+    }
     check_setting(key, limit.value, limit.value >= 0, "at least 0, where 0 means no clipping");
     if (source_.record("gradient_clipping", limit) > 0) {
       source_.config.clip = ClipNorm{.max_norm = limit.value};

@@ -66,21 +66,22 @@ inline AnyScale read_scale(Source& source) {
   if (fixed != 0) return StaticScale{.value = fixed};
 
   DeepSpeedScale scale;
-  std::int64_t const power = source.whole("fp16.initial_scale_power", 16, -126, 126);
+  std::int64_t const power = source.whole_within("fp16.initial_scale_power", 16, -126, 126);
   scale.initial = std::ldexp(1.0, static_cast<int>(power));
   scale.window = source.whole("fp16.loss_scale_window", scale.window, 1);
   // A minimum of 0 asks for none.
   scale.floor = greatest(source.real("fp16.min_loss_scale", 1, check_coefficient), min_scale);
   if (scale.floor > scale.initial) {
-    refuse("fp16.min_loss_scale is ", scale.floor, ", but fp16.initial_scale_power ", power,
-           " starts below it, at ", scale.initial);
+    source.warn("fp16.min_loss_scale is ", scale.floor, ", but fp16.initial_scale_power ", power,
+                " starts below it, at ", scale.initial, "; keel starts at the minimum");
+    scale.initial = scale.floor;
   }
   if (source.config.sharding.stage == 0) {
     scale.hysteresis = 1;
     scale.raise_at_floor = false;
   } else {
     // DeepSpeed's counter treats 0 as it does 1.
-    scale.hysteresis = greatest<std::int64_t>(source.whole("fp16.hysteresis", 2, 0), 1);
+    scale.hysteresis = greatest<std::int64_t>(source.whole_within("fp16.hysteresis", 2, 0), 1);
     scale.consecutive_hysteresis = source.flag("fp16.consecutive_hysteresis", false);
   }
   warn_of_long_window(source, scale);

@@ -152,6 +152,18 @@ class Source {
     return record(key, found);
   }
 
+  /// For a setting that DeepSpeed takes whatever its value. One out of range becomes the nearest.
+  std::int64_t whole_within(std::string_view key, std::int64_t implied, std::int64_t lowest,
+                            std::int64_t highest = max_whole) {
+    Found found = find(key, implied);
+    if (std::int64_t const held = least(greatest(found.value, lowest), highest);
+        held != found.value) {
+      warn(key, " is ", found.value, ", which keel takes as ", held);
+      found = {held, Origin::implied};
+    }
+    return record(key, found);
+  }
+
   double real(std::string_view key, double implied, void (*check)(std::string_view, double),
               Field<double> field = nullptr) {
     Found const found = find(key, implied, field);

@@ -52,8 +52,12 @@ inline Sharding read_sharding(Source& source) {
   std::string_view const bucket =
       source.name_in_use({"zero_optimization.reduce_bucket_size",
                           "zero_optimization.allgather_bucket_size", "allgather_size"});
-  sharding.bucket_elements =
-      source.whole(bucket, default_bucket, 1, max_whole, &DeepSpeedValues::bucket_elements);
+  Found size = source.find(bucket, default_bucket, &DeepSpeedValues::bucket_elements);
+  // Hugging Face works "auto" out from the model. It changes no result, so keel's own size will do.
+  bool const no_gather_size = size.value == 0 && bucket.find("allgather") != std::string_view::npos;
+  if (size.origin == Origin::unresolved || no_gather_size) size = {default_bucket, Origin::implied};
+  check_range(bucket, size.value, 1, max_whole);
+  sharding.bucket_elements = source.record(bucket, size);
   return sharding;
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -9,11 +8,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <random>
 #include <span>
 #include <string>
 #include <string_view>
 #include <system_error>
 #include <utility>
+#include <vector>
 
 #include <keel/core/detail/error.hpp>
 
@@ -51,13 +52,9 @@ class File {
   }
 
   File(File&& other) noexcept
-      : path_(std::move(other.path_)),
-        number_(std::exchange(other.number_, -1)),
-        locked_(other.locked_) {}
+      : path_(std::move(other.path_)), number_(std::exchange(other.number_, -1)) {}
   ~File() {
-    if (number_ < 0) return;
-    if (locked_) ::flock(number_, LOCK_UN);  // A child that was forked since would keep it.
-    ::close(number_);
+    if (number_ >= 0) ::close(number_);
   }
 
   [[nodiscard]] Path const& path() const { return path_; }
@@ -91,13 +88,6 @@ class File {
     }
   }
 
-  /// False if another holds the lock. It ends with this object, or with its process. A file system
-  /// that has no locks counts as free.
-  [[nodiscard]] bool try_lock() {
-    locked_ = ::flock(number_, LOCK_EX | LOCK_NB) == 0;
-    return locked_ || errno != EWOULDBLOCK;
-  }
-
  private:
   File(Path path, int flags)
       : path_(std::move(path)), number_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
@@ -122,7 +112,6 @@ class File {
 
   Path path_;
   int number_;
-  bool locked_ = false;
 };
 
 /// Creates a folder and its parents, so that they outlast a loss of power.
@@ -142,9 +131,41 @@ inline void make_writable_folder(Path const& path) {
   if (::access(path.c_str(), W_OK | X_OK) != 0) fail_to("write to", path);
 }
 
-/// The hidden name that a file or folder has while it is not whole.
+inline std::string to_hex(std::uint64_t value) {
+  std::string digits(16, '0');
+  for (auto at = digits.rbegin(); value != 0; value /= 16) *at++ = "0123456789abcdef"[value % 16];
+  return digits;
+}
+
+inline std::string random_word() {
+  std::random_device random;
+  return to_hex(std::uint64_t{random()} << 32 | random());
+}
+
+inline constexpr std::string_view partial_suffix = ".partial";
+
+/// A hidden name for a file or folder that is not yet whole. No other writer has the same, so none
+/// needs a lock, which on NFS might hold only on one machine.
 inline Path partial_of(Path const& path) {
-  return path.parent_path() / concat(".", path.filename().string(), ".partial");
+  return path.parent_path() /
+         concat(".", path.filename().string(), ".", random_word(), partial_suffix);
+}
+
+/// Whether `partial_of` gives such names for `whole`.
+inline bool is_partial_of(std::string_view name, std::string_view whole) {
+  return name.size() == whole.size() + 18 + partial_suffix.size() &&
+         name.starts_with(concat(".", whole, ".")) && name.ends_with(partial_suffix);
+}
+
+/// A folder that does not exist has none.
+inline std::vector<std::string> names_in(Path const& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (std::filesystem::directory_iterator at(folder, error), end; at != end; at.increment(error))
+    names.push_back(at->path().filename().string());
+  if (error && error != std::errc::no_such_file_or_directory)
+    fail_to("list", folder, error.value());
+  return names;
 }
 
 /// Renames within one folder, atomically and durably.

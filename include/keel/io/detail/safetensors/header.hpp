@@ -32,14 +32,15 @@ struct HeaderEntry {
 };
 
 /// Holds a safetensors header to its grammar as it is parsed. No tree is built, so the first value
-/// that is out of place ends the parse: nothing can nest deeper than a list in a tensor's entry.
+/// that is out of place ends the parse. As in the reference reader, an entry may have other fields.
 class HeaderParser {
  public:
   std::map<std::string, HeaderEntry, std::less<>> entries;
   std::map<std::string, std::string, std::less<>> metadata;
 
   HeaderParser(std::string_view path, std::string_view text) : path_(path) {
-    if (!text.starts_with('{')) fail("it does not start with '{'");
+    std::size_t const first = text.find_first_not_of(" \t\r\n");
+    if (first == std::string_view::npos || text[first] != '{') fail("it does not start with '{'");
     // The JSON library would take this for the end, and pass over what follows.
     if (auto const at = text.find('\0'); at != std::string_view::npos) {
       fail("it has a zero byte at offset ", at);
@@ -50,6 +51,7 @@ class HeaderParser {
   // The events of nlohmann's SAX interface.
 
   bool start_object(std::size_t /*size*/) {
+    if (ignoring(1)) return true;
     if (state_ == State::start) {
       state_ = State::top;
     } else if (state_ == State::top) {
@@ -61,11 +63,13 @@ class HeaderParser {
   }
 
   bool end_object() {
+    if (ignoring(-1)) return true;
     state_ = State::top;
     return true;
   }
 
   bool key(std::string& text) {
+    if (state_ == State::ignored) return true;
     if (state_ == State::top) {
       name_ = text;
       field_.clear();
@@ -82,6 +86,7 @@ class HeaderParser {
   }
 
   bool string(std::string& text) {
+    if (ignoring(0)) return true;
     if (state_ == State::metadata) {
       metadata.emplace(field_, text);
     } else if (state_ == State::tensor && field_ == "dtype") {
@@ -93,6 +98,7 @@ class HeaderParser {
   }
 
   bool start_array(std::size_t /*size*/) {
+    if (ignoring(1)) return true;
     if (state_ != State::tensor || field_ == "dtype") misplaced("a list");
     HeaderEntry& entry = entries[name_];
     list_ = &(field_ == "shape" ? entry.shape : entry.offsets).emplace();
@@ -101,11 +107,13 @@ class HeaderParser {
   }
 
   bool end_array() {
+    if (ignoring(-1)) return true;
     state_ = State::tensor;
     return true;
   }
 
   bool number_unsigned(std::uint64_t value) {
+    if (ignoring(0)) return true;
     if (state_ != State::list || value > (std::numeric_limits<std::int64_t>::max)()) {
       misplaced("the number " + std::to_string(value));
     }
@@ -117,16 +125,19 @@ class HeaderParser {
   }
 
   /// The reference reader takes null for no metadata, and some writers rely on that.
-  bool null() const {
+  bool null() {
+    if (ignoring(0)) return true;
     if (state_ != State::top || name_ != metadata_key) misplaced("null");
     return true;
   }
 
-  bool number_integer(std::int64_t value) const { misplaced(concat("the number ", value)); }
-  bool number_float(double /*value*/, std::string const& text) const {
-    misplaced("the number " + excerpt(text));
+  bool number_integer(std::int64_t value) {
+    return ignoring(0) || misplaced(concat("the number ", value));
   }
-  bool boolean(bool value) const { misplaced(value ? "true" : "false"); }
+  bool number_float(double /*value*/, std::string const& text) {
+    return ignoring(0) || misplaced("the number " + excerpt(text));
+  }
+  bool boolean(bool value) { return ignoring(0) || misplaced(value ? "true" : "false"); }
   bool binary(nlohmann::json::binary_t& /*value*/) const { misplaced("binary data"); }
 
   bool parse_error(std::size_t /*position*/, std::string const& /*token*/,
@@ -135,8 +146,9 @@ class HeaderParser {
   }
 
  private:
-  enum class State : std::uint8_t { start, top, metadata, tensor, list };
+  enum class State : std::uint8_t { start, top, metadata, tensor, list, ignored };
 
+  static constexpr int max_ignored_depth = 128;
   static constexpr std::string_view metadata_key = "__metadata__";
 
   bool has_field() {
@@ -144,10 +156,22 @@ class HeaderParser {
     if (field_ == "dtype") return entry.dtype.has_value();
     if (field_ == "shape") return entry.shape.has_value();
     if (field_ == "data_offsets") return entry.offsets.has_value();
-    fail(excerpt(name_), " has the unknown field ", excerpt(field_));
+    state_ = State::ignored;
+    return false;
   }
 
-  [[noreturn]] void misplaced(std::string const& found) const {
+  /// Whether an event belongs to the value of an unknown field. `nesting` is what it adds to that.
+  bool ignoring(int nesting) {
+    if (state_ != State::ignored) return false;
+    ignored_depth_ += nesting;
+    if (ignored_depth_ > max_ignored_depth)
+      fail(excerpt(field_), " of ", excerpt(name_), " nests deeper than the limit of ",
+           max_ignored_depth, " levels");
+    if (ignored_depth_ == 0) state_ = State::tensor;
+    return true;
+  }
+
+  [[noreturn]] bool misplaced(std::string const& found) const {
     if (state_ == State::top) fail(excerpt(name_), " must be an object, but is ", found);
     bool const text = state_ == State::metadata || field_ == "dtype";
     fail(excerpt(field_), " of ", excerpt(name_), " must be ",
@@ -164,6 +188,7 @@ class HeaderParser {
   std::string name_;
   std::string field_;
   std::vector<std::int64_t>* list_ = nullptr;
+  int ignored_depth_ = 0;
   bool has_metadata_ = false;
 };
 

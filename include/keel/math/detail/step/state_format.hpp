@@ -62,6 +62,22 @@ struct CodecOf {
   }
 };
 
+/// Whether a policy touches a master of fp32 weights, which have none.
+template <StatePolicy State>
+bool uses_master_of_float() {
+  using Master = typename State::template Master<float>;
+  if constexpr (std::is_void_v<Master>) {
+    return false;
+  } else {
+    Access<Scalar> const io{0};
+    float weight = 1;
+    Master master = 4.0F;
+    Lanes<Scalar> const value = State::load_weight(io, &weight, &master)();
+    State::store_weight(io, &weight, &master, value, value, RoundingRng{});
+    return value.floats.lane[0] != 1 || float{master} != 4;
+  }
+}
+
 /// One array that is kept for each element of a tensor.
 struct StateField {
   static constexpr int master = -1;
@@ -84,6 +100,7 @@ struct StateFormat {
   DType master = DType::f32;
   DType slot = DType::f32;
   MasterCodec codec;
+  bool takes_fp32 = true;  ///< Whether the policy can hold fp32 weights.
 
   /// With `Copies`, the master is known to be a plain copy, which moves faster without a codec.
   template <StatePolicy State, Element W, bool Copies>
@@ -92,6 +109,7 @@ struct StateFormat {
     using Master = typename State::template Master<W>;
     StateFormat format;
     format.slot = dtype_of<typename State::Slot>;
+    format.takes_fp32 = !uses_master_of_float<State>();
     if constexpr (!std::is_void_v<Master>) {
       format.has_master = true;
       format.master = dtype_of<Master>;

@@ -234,6 +234,8 @@ template <UpdateRule Rule, StatePolicy State, Element T, Element Grad>
 struct DecidedUpdate {
   using row_type = Segment;
   using rule_type = Rule;
+  using state_type = State;
+  using weight_type = T;
   static constexpr bool stored_rows = true;
 
   Decision const* decision;

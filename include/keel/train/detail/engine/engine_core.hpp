@@ -44,7 +44,7 @@ class EngineCore {
         : model(comm, tensors, sharding),
           records(comm),
           store(model),
-          passes(model, records, store),
+          passes(model, records, store, settings.options.forward_passes),
           steps(model, records, store, std::move(step_parts), settings) {}
     Parts(Parts const&) = delete;
     Parts& operator=(Parts const&) = delete;
@@ -113,8 +113,11 @@ class EngineCore {
     for (std::size_t index = 0; index < slices.size(); ++index) {
       Tensor const& tensor = tensors().all()[index];
       if (!tensor.declared) continue;
-      std::vector<float> values(static_cast<std::size_t>(tensor.count));
-      succeed_together(comm_, [&] { fill(TensorInit{tensor.name, tensor.shape, values}); });
+      std::vector<float> values;
+      succeed_together(comm_, [&] {
+        values = host_floats(tensor.count);
+        fill(TensorInit{tensor.name, tensor.shape, values});
+      });
       comm_.host_broadcast(std::span(values), 0);
       // Under offload, the last weights may still be on their way out.
       comm_.main().synchronize();
@@ -140,6 +143,7 @@ class EngineCore {
     require_between_steps("set_has_gradient");
     check_can_take_part(tensors().all()[index], present);
     parts_->model.set_has_gradient(index, present);
+    step().history().note_choice(index, present);
   }
 
   void rebind(TensorList const& moved) {
@@ -156,7 +160,7 @@ class EngineCore {
     parts_->steps.rebind();
   }
 
-  Pass begin(MicroBatch const& batch, std::int64_t tokens) {
+  Pass begin(MicroBatch const& batch, double weight) {
     require_idle("begin");
     std::int64_t const round = batch.index / comm_.world();
     if (round < round_ || round >= std::ssize(window_.share) ||
@@ -164,16 +168,27 @@ class EngineCore {
       refuse("micro-batch ", batch.index, " at position ", batch.first,
              " is not one of this rank's that are still to run in this update");
     }
-    if (tokens < 0 || tokens > max_tokens) {
-      refuse("a micro-batch's valid tokens must be between 0 and 2^24, but are ", tokens);
-    }
+    check_setting("a micro-batch's valid tokens or weight", weight,
+                  weight == 0 || (weight >= min_weight && weight <= max_weight),
+                  "0, or between 2^-40 and 2^24");
     idle_until(round);
-    parts_->passes.begin_round(round_++, window_.rounds, tokens, batch.count);
-    return {parts_->passes, parts_->steps.loss_scale_ptr(), true};
+    parts_->passes.begin_round(round_++, window_.rounds, static_cast<float>(weight), batch.count);
+    return {parts_->passes, parts_->steps.loss_scale_ptr(), true, parts_->passes.lease()};
+  }
+
+  /// Whether the coming step will be skipped, because of this rank.
+  [[nodiscard]] bool abandoned() const { return abandoned_ || parts_->passes.dropped(); }
+
+  void abandon_update() {
+    bool const running = parts_->passes.running();
+    if (running) parts_->passes.abandon();
+    if (std::exchange(abandoned_, true)) return;
+    std::int64_t const batch = (round_ - (running ? 1 : 0)) * comm_.world() + comm_.rank();
+    comm_.main().store(&parts_->records.own()->abandoned, Fault::at(batch, false));
   }
 
   /// Throws if no step can be taken.
-  bool will_step() const {
+  bool will_step() {
     require_idle("step");
     return true;
   }
@@ -191,7 +206,7 @@ class EngineCore {
     if (std::int64_t const every = model().plan.digest_every; every > 0 && attempts_ % every == 0) {
       comm_.main().elementwise(model().arrays.replica.table, Checksum<T>{}, &record->replica);
     }
-    return parts_->steps.run(window_.first, wait);
+    return parts_->steps.run(window_, wait);
   }
 
   void finish_step(std::optional<Progress> const& verdict) {
@@ -232,6 +247,11 @@ class EngineCore {
   /// Acts on a verdict, which every rank must do at the same point.
   void act_on(StepReport const& report) {
     stopping_ = report.stop;
+    // A loop on `step_async` may never read a report.
+    if (report.applied() && report.missing_samples > 0 && !std::exchange(warned_short_, true))
+      warnings_.push_back(to_string(report));
+    if (report.zero_rate && !std::exchange(warned_zero_rate_, true))
+      warnings_.push_back(to_string(report));
     if (!report.fatal) return;
     error_ = report;
     throw TrainingError(report);
@@ -249,7 +269,7 @@ class EngineCore {
     error_.reset();
     stopping_ = false;
     attempts_ = progress().finished();
-    settings_.batch_size.data.seed = seed;
+    settings_.batch_size.set_seed(seed);
     plan(position);
   }
 
@@ -281,13 +301,16 @@ class EngineCore {
     if (model().plan.shards_state()) merge_over_ranks(comm_, records);
   }
 
-  void require_idle(char const* call) const {
+  void require_idle(char const* call) {
+    if (parts_->passes.dropped()) abandon_update();
     if (error_) throw TrainingError(*error_);
     require_values(call);
     if (parts_->passes.running()) refuse(call, " was called before the last pass was finished");
   }
 
   void require_between_steps(char const* call) const {
+    if (abandoned())
+      refuse(call, " was called in an abandoned update; call step first, which skips it");
     if (round_ > 0 || parts_->passes.running()) {
       refuse(call, " was called in the middle of an update; call it after step");
     }
@@ -299,8 +322,13 @@ class EngineCore {
   }
 
  private:
-  /// Token counts are floats in the accumulation, where they have to be exact.
-  static constexpr std::int64_t max_tokens = 1 << 24;
+  /// Weights are floats in the accumulation, where token counts have to be exact and products
+  /// normal.
+  static constexpr double min_weight = 0x1p-40;
+  static constexpr double max_weight = 0x1p24;
+  /// The most micro-batches that are added to one fp32 sum in turn. So many equal ones can be 0.1%
+  /// off.
+  static constexpr std::int64_t max_terms = 1 << 16;
 
   [[nodiscard]] bool offloads() const {
     return settings_.sharding.offload && !std::same_as<B, Cpu>;
@@ -321,8 +349,11 @@ class EngineCore {
   }
 
   void plan(std::int64_t position) {
-    window_ = cut_window(settings_.batch_size, position, comm_.world(), comm_.rank());
+    window_ = {position};  // So that the run can still be saved if the next window is refused.
     round_ = 0;
+    abandoned_ = false;
+    window_ = cut_window(settings_.batch_size, position, comm_.world(), comm_.rank(),
+                         max_terms * (model().plan.ordered() ? 1 : comm_.world()));
     // A plan whose windows vary would otherwise warn at every step.
     if (!warnings_.empty() || (position > 0 && window_.rounds > 1)) return;
     if (std::string warning = idle_warning(window_, comm_.world()); !warning.empty()) {
@@ -338,6 +369,9 @@ class EngineCore {
   std::int64_t attempts_ = 0;
   bool needs_values_ = false;
   bool stopping_ = false;
+  bool abandoned_ = false;
+  bool warned_short_ = false;
+  bool warned_zero_rate_ = false;
   std::optional<StepReport> error_;
   std::vector<std::string> warnings_;
   std::atomic<bool> stop_requested_ = false;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string_view>
 #include <vector>
 
@@ -15,31 +16,48 @@ namespace keel::detail {
 
 /// Makes the same collectives in the same order on every rank, whichever units a model opens.
 ///
-/// With U units a pass is 2U visits: each unit's forward, and then each one's backward. A visit
-/// that the model leaves out is replayed when it opens a later one, and an idle rank replays them
-/// all.
+/// A pass is a fixed list of visits: each unit's forward, as often as the options say, and then
+/// each one's backward. A visit that the model leaves out is replayed when it opens a later one,
+/// and an idle rank replays them all.
 template <Backend B, Element T>
 class PassRunner final : public PassDriver {
  public:
   PassRunner(ShardedModel<B> const& model, RecordExchange<B> const& records,
-             WeightStore<B, T>& store)
+             WeightStore<B, T>& store, std::int64_t forward_passes)
       : model_(model),
         records_(records),
         store_(store),
         reducer_(model, records.own()),
         units_(model.layout.units().size() - 1),
+        forward_visits_(units_ * static_cast<std::size_t>(forward_passes)),
         used_in_pass_(tensors().size()),
         used_in_window_(tensors().size()) {}
 
   [[nodiscard]] bool running() const { return mode_ != Mode::none; }
 
-  void begin_round(std::int64_t round, std::int64_t rounds, std::int64_t tokens,
-                   std::int64_t samples) {
-    tokens_ = tokens;
+  /// What the user's `Pass` is to hold.
+  [[nodiscard]] std::shared_ptr<void> lease() {
+    auto held = std::make_shared<char>();
+    lease_ = held;
+    return held;
+  }
+
+  /// Whether the user's `Pass` has gone without finishing.
+  [[nodiscard]] bool dropped() const { return mode_ == Mode::training && lease_.expired(); }
+
+  /// Makes the rest of the pass's collectives, on whatever the buffers hold.
+  void abandon() {
+    weight_ = 0;
+    samples_ = 0;
+    finish(0.0);
+  }
+
+  void begin_round(std::int64_t round, std::int64_t rounds, float weight, std::int64_t samples) {
+    weight_ = weight;
     samples_ = samples;
     for (std::size_t i = 0; i < tensors().size(); ++i) used_in_pass_[i] = !tensors()[i].declared;
     begin(Mode::training);
-    reducer_.begin_round(round, rounds, tokens);
+    reducer_.begin_round(round, rounds, weight);
   }
 
   void begin_evaluation() { begin(Mode::evaluating); }
@@ -63,11 +81,13 @@ class PassRunner final : public PassDriver {
       ++scopes_;
       return;
     }
-    std::size_t const visit = backward ? 2 * units_ - unit : unit - 1;
+    std::size_t visit = backward ? forward_visits_ + units_ - unit : unit - 1;
+    while (!backward && visit < entered_ && visit + units_ < forward_visits_) visit += units_;
     if (visit < entered_) {
       refuse("the ", backward ? "backward" : "forward", " scope of unit '", name,
              "' is out of order after unit '", name_of(open_unit()),
-             "': units open once in declared order, and then once in reverse");
+             "': units open in declared order, as often as Options.forward_passes says, and then "
+             "once in reverse");
     }
     advance(visit);
     enter();
@@ -103,7 +123,7 @@ class PassRunner final : public PassDriver {
     require(loss.given, "finish needs the micro-batch's mean loss");
     loss.check(model_.comm.main(), "the loss");
     advance(visits());
-    records_.add_loss(&records_.own()->loss, loss, tokens_, samples_, reducer_.own_batch());
+    records_.add_loss(&records_.own()->loss, loss, weight_, samples_, reducer_.own_batch());
     reducer_.reduce(0);
     if (std::ranges::any_of(model_.layout.strips(), &Strip::borrowed))
       model_.comm.await(Mark::root_grads);
@@ -111,7 +131,7 @@ class PassRunner final : public PassDriver {
       Tensor const& tensor = tensors()[i];
       bool const has_buffer = !tensor.options.frozen && model_.has_gradient[i] &&
                               (tensor.declared || tensor.grads != nullptr);
-      if (tokens_ > 0 && used_in_pass_[i] && has_buffer) used_in_window_[i] = 1;
+      if (weight_ > 0 && used_in_pass_[i] && has_buffer) used_in_window_[i] = 1;
     }
     mode_ = Mode::none;
   }
@@ -131,9 +151,11 @@ class PassRunner final : public PassDriver {
   [[nodiscard]] std::string const& name_of(std::size_t unit) const {
     return model_.layout.units()[unit].name;
   }
-  [[nodiscard]] std::size_t visits() const { return mode_ == Mode::training ? 2 * units_ : units_; }
+  [[nodiscard]] std::size_t visits() const {
+    return forward_visits_ + (mode_ == Mode::training ? units_ : 0);
+  }
   [[nodiscard]] std::size_t unit_at(std::size_t visit) const {
-    return visit < units_ ? visit + 1 : 2 * units_ - visit;
+    return visit < forward_visits_ ? visit % units_ + 1 : forward_visits_ + units_ - visit;
   }
   [[nodiscard]] std::size_t open_unit() const { return unit_at(entered_ - 1); }
 
@@ -145,9 +167,13 @@ class PassRunner final : public PassDriver {
     store_.await(0);
   }
 
-  /// Its own weights are on their way already, so it asks for the next visit's.
+  /// Asks for the next visit's weights, unless they would overwrite its own.
   void enter() {
-    if (++entered_ < visits()) store_.fetch(unit_at(entered_));
+    std::size_t const unit = unit_at(entered_);
+    store_.fetch(unit);
+    if (++entered_ == visits()) return;
+    std::size_t const next = unit_at(entered_);
+    if (ShardBuffers::buffer_of(next) != ShardBuffers::buffer_of(unit)) store_.fetch(next);
   }
 
   /// Completes every visit before `visit`.
@@ -155,7 +181,7 @@ class PassRunner final : public PassDriver {
     if (scopes_ > 0) refuse("the scope of unit '", name_of(open_unit()), "' is still open");
     for (; left_ < visit; ++left_) {
       if (entered_ == left_) enter();
-      if (left_ >= units_) reducer_.reduce(unit_at(left_));
+      if (left_ >= forward_visits_) reducer_.reduce(unit_at(left_));
     }
   }
 
@@ -170,7 +196,8 @@ class PassRunner final : public PassDriver {
              keel::name_of(type));
     }
     std::size_t const unit = model_.layout.strips()[model_.layout.placement(index).strip].unit;
-    if (unit != 0 && (scopes_ == 0 || unit != open_unit() || (gradient && entered_ <= units_))) {
+    if (unit != 0 &&
+        (scopes_ == 0 || unit != open_unit() || (gradient && entered_ <= forward_visits_))) {
       refuse("'", tensor.name, "' needs ", gradient ? "the backward" : "a", " scope of unit '",
              name_of(unit), "'");
     }
@@ -182,11 +209,13 @@ class PassRunner final : public PassDriver {
   WeightStore<B, T>& store_;
   Reducer<B, T> reducer_;
   std::size_t units_;
+  std::size_t forward_visits_;
+  std::weak_ptr<void> lease_;
   Mode mode_ = Mode::none;
   std::size_t entered_ = 0;
   std::size_t left_ = 0;
   int scopes_ = 0;
-  std::int64_t tokens_ = 0;
+  float weight_ = 0;
   std::int64_t samples_ = 0;
   std::vector<bool> used_in_pass_;
   std::vector<float> used_in_window_;

@@ -10,6 +10,7 @@
 
 #include <keel/cpu/detail/streams.hpp>
 #include <keel/ops/call.hpp>
+#include <keel/policy/plan.hpp>
 #include <keel/train/detail/sharding/weight_store.hpp>
 #include <keel/train/detail/step/record_exchange.hpp>
 #include <keel/train/detail/step/step.hpp>
@@ -54,18 +55,18 @@ class StepRunner {
     device_rate_ = on_device;  // Only now, so that a refused rate changes nothing.
   }
 
-  /// Runs or queues the step of the window at `position`. Returns the verdict that all ranks act on
+  /// Runs or queues a window's step. Returns the verdict that all ranks act on
   /// now: this step's if the host is to `wait` or has had to anyway, and otherwise the one
   /// before's.
-  std::optional<Progress> run(std::int64_t position, bool wait) {
+  std::optional<Progress> run(Window const& window, bool wait) {
     store_.invalidate();
     if constexpr (!std::same_as<B, Cpu>) {
-      if (offloaded()) return run_on_host(position);
+      if (offloaded()) return run_on_host(window);
     }
 
     Progress const* const progress = step_.layout().progress;
     comm_.main().copy(&records_.own()->last_update, &progress->summary, sizeof(ElementSummary));
-    SharedFacts const facts{records_.exchange(), model_.arrays.usage, position};
+    SharedFacts const facts{records_.exchange(), model_.arrays.usage, window.first, window.samples};
     step_.decide({}, &facts);
     step_.update();
     store_.distribute_all();
@@ -86,7 +87,17 @@ class StepRunner {
   /// Must follow any change to the step's progress from outside.
   void restart() {
     verdict_queued_ = false;
-    if (offloaded()) send_scale();
+    send_scale();
+  }
+
+  /// Under offload, brings the loss scale to where the model reads it.
+  void send_scale() const {
+    if (offloaded())
+      comm_.main().store(model_.arrays.loss_scale, step_.progress().outcome.next_loss_scale);
+  }
+
+  [[nodiscard]] double base_rate() const {
+    return device_rate_ != nullptr ? fetch(comm_.main(), device_rate_) : step_.base_rate();
   }
 
  private:
@@ -107,10 +118,6 @@ class StepRunner {
     return turn_ == 0 ? Mark::even_verdict : Mark::odd_verdict;
   }
 
-  void send_scale() const {
-    comm_.main().store(model_.arrays.loss_scale, step_.progress().outcome.next_loss_scale);
-  }
-
   /// The host's own copy of the weights is not the one that the model reads.
   [[nodiscard]] ElementSummary scan_device_weights() const {
     std::vector<Segment> rows =
@@ -121,7 +128,7 @@ class StepRunner {
     return fetch(comm_.main(), summary.get());
   }
 
-  Progress run_on_host(std::int64_t position) {
+  Progress run_on_host(Window const& window) {
     Device<B> const& device = comm_.main();
     auto const phase = device.phase("keel offloaded step");
     auto* const usage = reinterpret_cast<float*>(copies() + 1);
@@ -134,7 +141,7 @@ class StepRunner {
     comm_.stamp(Mark::even_verdict);
     comm_.wait(Mark::even_verdict);
 
-    SharedFacts const facts{&copies()->merged, usage, position};
+    SharedFacts const facts{&copies()->merged, usage, window.first, window.samples};
     step_.decide({}, &facts);
     send_scale();
     if (step_.control()->decision.scan) step_.layout().progress->summary = scan_device_weights();

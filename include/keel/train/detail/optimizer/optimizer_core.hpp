@@ -118,7 +118,7 @@ class SharedOptimizerCore : public OptimizerCore<B> {
     if (loss.given) records_.add_loss(&own->loss, loss, 1, 0, comm_.rank());
     comm_.main().copy(&own->last_update, &step_->layout().progress->summary,
                       sizeof(ElementSummary));
-    SharedFacts const facts{records_.exchange(), nullptr, 0};
+    SharedFacts const facts{records_.exchange(), nullptr};
     step_->decide({}, &facts);
     step_->update();
   }

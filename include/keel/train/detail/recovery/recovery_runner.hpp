@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -35,6 +36,7 @@ class RecoveryRunner {
         memory_(device, static_cast<std::size_t>(plan_.keep) * bytes_each, Lifetime::pinned) {}
 
   [[nodiscard]] bool enabled() const { return is_enabled(policy_); }
+  [[nodiscard]] std::string describe() const { return detail::describe(policy_); }
 
   /// Collective. For ranks that may set their weights alone: if one has, all drop their snapshots.
   void agree_on_loads(ProcessGroup<B>& comm) const {
@@ -66,7 +68,8 @@ class RecoveryRunner {
     if (unmended && report.fatal)
       outcome.fatal = report.fatal = report.skips_in_a_row >= skip_budget_;
 
-    Action action = report.cause != Cause::none ? policy_.respond(report) : Action::none;
+    Action const asked = report.cause != Cause::none ? policy_.respond(report) : Action::none;
+    Action action = asked;
     if (action == Action::retry && (report.applied() || report.fatal || !lower_scale(now, report)))
       action = Action::none;
     if (action == Action::roll_back && taken_.empty()) action = Action::none;
@@ -84,7 +87,8 @@ class RecoveryRunner {
     } else if (snapshot_due) {
       take(*state(), now);
     }
-    if (action == Action::none && !unmended) return;
+    if (asked == Action::none && !unmended) return;
+    if (action != asked) outcome.dropped_action = asked;
     outcome.action = action;
     settled = now.run;
     step_.memory().upload(stored(), &now, sizeof now);

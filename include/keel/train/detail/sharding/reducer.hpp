@@ -20,12 +20,12 @@ class Reducer {
         record_(record),
         sent_usage_(model.tensors.all().size()) {}
 
-  void begin_round(std::int64_t round, std::int64_t rounds, std::int64_t tokens) {
+  void begin_round(std::int64_t round, std::int64_t rounds, float weight) {
     first_batch_ = round * plan().world;
     first_ = round == 0;
     last_ = round + 1 == rounds;
     float* const own = arrays().tokens + plan().rank;
-    comm_.run([=](Device<B> const& device) { device.store(own, static_cast<float>(tokens)); });
+    comm_.run([=](Device<B> const& device) { device.store(own, weight); });
     if (plan().ordered()) comm_.all_gather(arrays().tokens, sizeof(float));
   }
 
@@ -69,7 +69,7 @@ class Reducer {
     std::int64_t const bytes = std::ssize(used) * std::int64_t{sizeof(float)};
     if (used != sent_usage_) {
       sent_usage_ = used;
-      comm_.main().upload(arrays().own_usage, used.data(), static_cast<std::size_t>(bytes));
+      comm_.main().store_bytes(arrays().own_usage, used.data(), static_cast<std::size_t>(bytes));
       comm_.follow();
     }
     comm_.copy(arrays().usage, arrays().own_usage, bytes);

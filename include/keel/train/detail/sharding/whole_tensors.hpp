@@ -87,7 +87,7 @@ std::vector<float> read_tensor(ShardedModel<B> const& model, Step& step, std::si
   Tensor const& tensor = model.tensors.all()[index];
   if (tensor.options.frozen) refuse("'", tensor.name, "' is frozen, so it has no state");
   // Adding -0 changes no value, not even a zero of either sign.
-  std::vector<float> values(static_cast<std::size_t>(tensor.count), -0.0F);
+  std::vector<float> values = host_floats(tensor.count, -0.0F);
   for (Segment const& segment : step.segments()) {
     if (static_cast<std::size_t>(segment.tensor) == index)
       read_field(step.memory(), step.slice(segment), field, values);

@@ -66,10 +66,17 @@ class EngineState final : public RankState<B> {
 
   [[nodiscard]] std::vector<std::string> check(Counters const& saved) const override {
     std::vector<std::string> notes = Base::check(saved);
-    if (std::int64_t const seed = read_cursor(saved).seed; seed != cursor().seed) {
-      notes.push_back(
-          concat("the data's seed is the saved run's, ", seed, ", not ", cursor().seed));
+    Cursor const was = read_cursor(saved);
+    Cursor const now = cursor();
+    if (was.size != now.size && was.position > 0) {
+      refuse("the saved run had taken ", was.position, " samples of data with the size ", was.size,
+             ", but the program's has the size ", now.size,
+             "; load with the option restart_data, or allow_other_data to keep the position");
     }
+    if (was.seed != now.seed)
+      notes.push_back(concat("the data's seed is the saved run's, ", was.seed, ", not ", now.seed));
+    if (core_.data().left_in_epoch(was.position) == 0)
+      notes.emplace_back("the last epoch is over, so no step is left; see the option restart_data");
     return notes;
   }
 
@@ -77,6 +84,16 @@ class EngineState final : public RankState<B> {
     Base::set_counters(saved);
     Cursor const place = read_cursor(saved);
     core_.resume(place.position, static_cast<std::uint64_t>(place.seed));
+  }
+
+  [[nodiscard]] bool is_held(std::size_t tensor) const override {
+    return !core_.model().has_gradient[tensor];
+  }
+  void hold(std::size_t tensor) override { core_.parts().model.set_has_gradient(tensor, false); }
+
+  void set_scale(Counters const& other, float expected) override {
+    Base::set_scale(other, expected);
+    core_.parts().steps.send_scale();
   }
 
  private:
@@ -88,19 +105,21 @@ class EngineState final : public RankState<B> {
   struct Cursor {
     std::int64_t position;
     std::int64_t seed;
+    std::int64_t size;
 
     void fields(FieldVisitor auto&& field) {
       field("position", position);
       field("seed", seed);
+      field("size", size);
     }
   };
 
   [[nodiscard]] Cursor cursor() const {
-    return {core_.window().first, static_cast<std::int64_t>(core_.data().seed)};
+    return {core_.window().first, static_cast<std::int64_t>(core_.data().seed), core_.data().size};
   }
 
   [[nodiscard]] Cursor read_cursor(Counters const& saved) const {
-    Cursor place{0, cursor().seed};
+    Cursor place{0, cursor().seed, cursor().size};
     place.fields(ReadFields{saved, "data."});
     check_counter("the position in the data", place.position);
     return place;

@@ -8,8 +8,10 @@
 #include <vector>
 
 #include <keel/policy/detail/counters.hpp>
+#include <keel/policy/detail/progress.hpp>
 #include <keel/train/detail/state/tensor_slice.hpp>
 #include <keel/train/detail/step/groups.hpp>
+#include <keel/train/detail/step/run_history.hpp>
 
 namespace keel::detail {
 
@@ -74,17 +76,51 @@ class RunState {
   /// The program's settings, in lines of the form "Type.setting = value".
   [[nodiscard]] virtual std::string settings() const = 0;
 
+  /// Lines that `settings` ends with.
+  std::string owner_settings;
+
+  /// What the program has said of one tensor, besides its shape and type, by name.
+  [[nodiscard]] Counters settings_of(std::size_t index) const {
+    Tensor const& tensor = tensors().all()[index];
+    TensorOptions const& options = tensor.options;
+    Counters all{{"frozen", options.frozen ? "true" : "false"}};
+    if (options.frozen) return all;
+    all["decay"] = options.decay ? "true" : "false";
+    all["group"] = concat("'", options.group, "'");
+    if (tensor.declared) all["unit"] = concat("'", options.unit, "'");
+    if (ranks_differ())
+      all["counted_on"] = options.replicated ? concat(options.counted_on) : "each rank";
+    if (!finds_gradients && tensor.count > 0)
+      all["gradient"] =
+          tensor.declared || tensor.grads != nullptr ? name_of(tensor.grad_type) : "absent";
+    return all;
+  }
+
+  /// Whether `set_has_gradient` keeps a tensor out of the steps.
+  [[nodiscard]] virtual bool is_held(std::size_t tensor) const = 0;
+
+  /// For an owner that finds its gradients anew at each step, and so holds no tensor.
+  bool finds_gradients = false;
+
+  [[nodiscard]] virtual RunHistory& history() const = 0;
+  [[nodiscard]] virtual Outcome last_outcome() const = 0;
+
+  /// Takes the scale policy's state from another run's counters, and changes nothing else. Refuses
+  /// if that does not give the `expected` scale.
+  virtual void set_scale(Counters const& other, float expected) = 0;
+
   /// Copies bytes of one of a slice's arrays to the host.
   virtual void download(TensorSlice const& slice, void* to, void const* from,
                         std::size_t bytes) = 0;
 
   // Loading: `check` first, which changes nothing, then any of the others, and `finish_load` last.
 
-  /// Refuses counters that cannot be read, and lists the policies that will start fresh.
+  /// Refuses counters that cannot be read, and lists what will not go on as it was.
   [[nodiscard]] virtual std::vector<std::string> check(Counters const& saved) const = 0;
 
   /// Also clears a fatal verdict. Whatever `saved` lacks starts fresh.
   virtual void set_counters(Counters const& saved) = 0;
+  virtual void hold(std::size_t tensor) = 0;
   virtual void set_steps(std::span<std::int64_t const> steps) = 0;
   virtual void upload(TensorSlice const& slice, void* to, void const* from, std::size_t bytes) = 0;
 

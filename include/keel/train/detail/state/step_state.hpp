@@ -48,7 +48,31 @@ class StepState : public RunState {
   }
 
   [[nodiscard]] std::string settings() const override {
-    return step_.describe_policies() + groups().describe();
+    return step_.describe_policies() + groups().describe() + step_.describe_own_settings() +
+           owner_settings;
+  }
+
+  [[nodiscard]] bool is_held(std::size_t tensor) const override {
+    Segment const* const segment = step_.find_segment(tensor);
+    return segment != nullptr && segment->grads == nullptr &&
+           tensors().all()[tensor].grads != nullptr;
+  }
+  void hold(std::size_t tensor) override {
+    step_.set_gradient(*step_.find_segment(tensor), nullptr);
+  }
+
+  [[nodiscard]] RunHistory& history() const override { return step_.history(); }
+  [[nodiscard]] Outcome last_outcome() const override { return step_.progress().outcome; }
+
+  void set_scale(Counters const& other, float expected) override {
+    std::string const bytes = codec_.with_scale(step_.policy_progress(), other);
+    Progress changed{};
+    bytes.copy(reinterpret_cast<char*>(&changed), sizeof changed);
+    if (changed.outcome.next_loss_scale != expected) {
+      refuse("a shared loss scale needs policies with the same settings, but one gives ", expected,
+             " where the other gives ", changed.outcome.next_loss_scale);
+    }
+    step_.set_policy_progress(bytes);
   }
 
   void download(TensorSlice const& slice, void* to, void const* from, std::size_t bytes) override {

@@ -40,7 +40,7 @@ class CrossCheck final : public StepObserver {
     } else {  // The statistics came with the sums.
       MergedRecord const merged = fetch(memory(), facts->merged);
       auto const usage = fetch(memory(), facts->usage, std::ssize(step().tensors().all()));
-      SharedFacts const copied{&merged, usage.data(), facts->position};
+      SharedFacts const copied{&merged, usage.data(), facts->position, facts->samples};
       plain.decide({}, &copied);
     }
     plain.update();

@@ -83,13 +83,9 @@ class GroupTable {
   /// The named groups' settings, a line for each.
   [[nodiscard]] std::string describe() const {
     std::string text;
-    for (std::size_t group = 1; group < groups_.size(); ++group) {
-      std::string_view const lines = groups_[group].description;
-      for (std::size_t at = 0, end = 0; at < lines.size(); at = end) {
-        end = lines.find('\n', at) + 1;
-        text += concat("group '", groups_[group].name, "': ", lines.substr(at, end - at));
-      }
-    }
+    for (std::size_t group = 1; group < groups_.size(); ++group)
+      text +=
+          with_prefix(concat("group '", groups_[group].name, "': "), groups_[group].description);
     return text;
   }
 

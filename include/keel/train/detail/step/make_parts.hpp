@@ -3,7 +3,6 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <type_traits>
 
 #include <keel/train/detail/step/masters.hpp>
@@ -16,17 +15,6 @@ enum class StepKind : std::uint8_t {
   local,   ///< An optimizer's, on the model's own gradients.
   shared,  ///< The same, with one verdict for all ranks.
   summed,  ///< An engine's, on fp32 sums that were measured as they were made.
-};
-
-/// A back-end task that carries its own source.
-struct StoreBytes {
-  static constexpr std::size_t most = 128;
-
-  void* to;
-  unsigned char bytes[most];
-
-  KEEL_HD static void once() {}
-  KEEL_HD void each(std::int64_t i) const { static_cast<unsigned char*>(to)[i] = bytes[i]; }
 };
 
 template <Backend B>
@@ -47,12 +35,7 @@ class MemoryOn final : public StateMemory {
     device_.download(to, from, bytes);
   }
   void store(void* to, void const* from, std::size_t bytes) const override {
-    for (std::size_t at = 0; at < bytes; at += StoreBytes::most) {
-      std::size_t const size = least(bytes - at, StoreBytes::most);
-      StoreBytes task{static_cast<std::byte*>(to) + at, {}};
-      std::memcpy(task.bytes, static_cast<std::byte const*>(from) + at, size);
-      device_.decide(task, static_cast<std::int64_t>(size));
-    }
+    device_.store_bytes(to, from, bytes);
   }
 
  private:
@@ -126,8 +109,8 @@ class MasterWriterOn final : public MasterWriter {
  public:
   explicit MasterWriterOn(Device<B> const& device) : device_(device) {}
 
-  void refresh(Table<Segment> const& table) const override {
-    device_.elementwise(table, RefreshMasters<State, T>{}, nullptr);
+  void refresh(Table<Segment> const& table, bool only_edited) const override {
+    device_.elementwise(table, RefreshMasters<State, T>{only_edited}, nullptr);
   }
 
  private:

@@ -54,7 +54,7 @@ class Updater : public StepPart {
 /// Sets masters from their weights.
 class MasterWriter : public StepPart {
  public:
-  virtual void refresh(Table<Segment> const& table) const = 0;
+  virtual void refresh(Table<Segment> const& table, bool only_edited) const = 0;
 };
 
 /// Owns one of each, and an `Updater` for each type of rule.

@@ -13,11 +13,11 @@ namespace keel::detail {
 struct AddLoss {
   LossRecord* record;
   Number loss;
-  std::int64_t tokens;
+  double weight;
   std::int64_t samples;
   std::int64_t batch;
 
-  KEEL_HD void once() const { record->add(loss.read(), tokens, samples, batch); }
+  KEEL_HD void once() const { record->add(loss.read(), weight, samples, batch); }
   KEEL_HD static void each(std::int64_t /*index*/) {}
 };
 
@@ -37,9 +37,9 @@ class RecordExchange {
   [[nodiscard]] StepRecord* own() const { return &records()->own; }
   [[nodiscard]] LossRecord* evaluation() const { return &records()->evaluation; }
 
-  void add_loss(LossRecord* record, Number loss, std::int64_t tokens, std::int64_t samples,
+  void add_loss(LossRecord* record, Number loss, double weight, std::int64_t samples,
                 std::int64_t batch) const {
-    comm_.main().decide(AddLoss{record, loss, tokens, samples, batch}, 0);
+    comm_.main().decide(AddLoss{record, loss, weight, samples, batch}, 0);
   }
 
   /// Queues the exchange after all work on both queues, and starts an empty record.

@@ -12,6 +12,7 @@
 
 #include <keel/train/detail/state/tensor_slice.hpp>
 #include <keel/train/detail/step/parts.hpp>
+#include <keel/train/detail/step/run_history.hpp>
 #include <keel/train/step.hpp>
 
 namespace keel::detail {
@@ -115,6 +116,12 @@ class Step {
     return report;
   }
 
+  /// The rate of tensors in no group, before the schedule.
+  [[nodiscard]] double base_rate() const {
+    if (!user_rate_.given) return groups_.all()[0].lr;
+    return user_rate_.address != nullptr ? fetch(memory(), user_rate_.address) : user_rate_.value;
+  }
+
   [[nodiscard]] std::vector<std::int64_t> steps() const {
     return fetch(memory(), layout_.steps, std::ssize(tensors_.all()));
   }
@@ -131,11 +138,11 @@ class Step {
     check_coefficient("the learning rate", rate.value);
     for (GroupSettings const& group : groups_.all()) groups_.check_proportion(group);
     store(&layout_.control->user_rate, rate);
-    has_user_rate_ = true;
+    user_rate_ = rate;
   }
 
   void set_group(GroupSettings const& group) {
-    memory().store(rule_of_group(groups_.replace(group, has_user_rate_)), group.bytes.data(),
+    memory().store(rule_of_group(groups_.replace(group, user_rate_.given)), group.bytes.data(),
                    group.bytes.size());
   }
 
@@ -169,8 +176,10 @@ class Step {
     }
   }
 
+  /// Until `note_masters_set`, these set every master. After it, only those of edited weights.
   void refresh_masters() { refresh(layout_.segments.table); }
   void refresh_master(Segment const& segment) { refresh(table_of(segment)); }
+  void note_masters_set() { has_masters_ = true; }
 
   void set_policy_progress(std::string const& all) const {
     memory().upload(layout_.progress, all.data(), all.size());
@@ -231,6 +240,14 @@ class Step {
     return groups_.all()[0].description + settings_.description;
   }
 
+  /// A line for each setting that ranks need not agree on.
+  [[nodiscard]] std::string describe_own_settings() const {
+    std::string const rate = user_rate_.address != nullptr ? "a pointer" : concat(user_rate_.value);
+    return concat("set_lr's rate = ", user_rate_.given ? rate : "none", "\n") +
+           describe_settings("Options", {{"zero_grads", settings_.options.zero_grads}});
+  }
+
+  [[nodiscard]] RunHistory& history() { return history_; }
   [[nodiscard]] StateMemory const& memory() const { return *parts_.memory; }
   [[nodiscard]] StateFormat const& format() const { return settings_.format; }
   [[nodiscard]] StepLayout const& layout() const { return layout_; }
@@ -298,7 +315,7 @@ class Step {
 
   void refresh(Table<Segment> const& table) {
     note_load();
-    if (parts_.masters != nullptr) parts_.masters->refresh(table);
+    if (parts_.masters != nullptr) parts_.masters->refresh(table, has_masters_);
   }
 
   [[gnu::cold]] void add_blame(Progress const& progress, StepReport& report) const {
@@ -309,7 +326,8 @@ class Step {
     }
     // After a failed forward pass, the first bad gradient is only a symptom. And only a rank itself
     // knows the names in a model of its own.
-    if (report.cause == Cause::non_finite_loss || (rank_ >= 0 && rank_ != report.rank)) return;
+    if (report.cause == Cause::non_finite_loss || report.cause == Cause::abandoned) return;
+    if (rank_ >= 0 && rank_ != report.rank) return;
     if (progress.fault) {
       Tensor const& tensor = tensors_.at_position(progress.fault.position());
       report.tensor = tensor.name;
@@ -328,7 +346,9 @@ class Step {
   void* base_;
   StepLayout layout_;
   StepObserver* observers_ = nullptr;
-  bool has_user_rate_ = false;
+  Number user_rate_;
+  RunHistory history_;
+  bool has_masters_ = false;
   std::int64_t loads_ = 0;
 };
 

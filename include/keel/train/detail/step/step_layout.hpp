@@ -35,6 +35,13 @@ struct StepLayout : DecideArrays {
         segments(arena, std::move(rows)),
         chunks(arena.take<ChunkStats>(segments.table.chunks)),
         rules(static_cast<std::size_t>(settings.rule_types)) {
+    for (Tensor const& tensor : list.all()) {
+      if (settings.format.takes_fp32 || tensor.options.frozen || tensor.weight_type != DType::f32)
+        continue;
+      refuse("'", tensor.name,
+             "' is fp32 and so its own master, but the state policy uses another; make its "
+             "Master<float> void");
+    }
     // Field by field, so that a prefetch past the end of a small tensor serves the next.
     for (int slot = StateField::master; slot < max_slots; ++slot) {
       std::size_t const start = arena.used();
