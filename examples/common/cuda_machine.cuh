@@ -67,11 +67,8 @@ class CudaMachine {
 inline int use_device(keel::Launch const& launch = {}) {
   int visible = 0;
   cudaGetDeviceCount(&visible);
-  bool const shared = std::getenv("KEEL_SAME_DEVICES") != nullptr;
-  try {
-    if (cudaSetDevice(shared ? launch.local_rank : launch.device(visible)) == cudaSuccess) return 0;
-  } catch (std::invalid_argument const&) {  // NOLINT(bugprone-empty-catch): it is said below.
-  }
+  bool const wraps = visible > 0 && std::getenv("KEEL_SAME_DEVICES") == nullptr;
+  if (cudaSetDevice(wraps ? launch.device(visible) : launch.local_rank) == cudaSuccess) return 0;
   std::cerr << "there is no CUDA device " + std::to_string(launch.local_rank) + '\n';
   return std::getenv("KEEL_REQUIRE_GPU") != nullptr && launch.local_rank == 0 ? 1 : 77;
 }

@@ -54,7 +54,8 @@ SUBJECTS = {
     },
     "Checkpoints and weights": {
         "Checkpoints": "Checkpoints io/checkpoint* DamagedCheckpoint train/run_ref.*",
-        "Changing a model": "io/transfer_state.* io/edit_weights.*",
+        "Changing a model": "io/transfer_state.*",
+        "Editing weights": "io/edit_weights.*",
         "Loading weights": "io/load_weights.* io/saturation.*",
         "Exporting weights": "io/export_weights.*",
         "Safetensors files": "io/safetensors.*",

@@ -18,7 +18,7 @@ std::string launch_with(std::vector<std::string> variables) {
   try {
     keel::Launch const launch = keel::detect_launch();
     text = keel::detail::concat(launch.launcher, " ", launch.rank, "/", launch.world, " ",
-                                launch.local_rank, launch.has_own_devices ? ", own devices" : "");
+                                launch.local_rank);
   } catch (std::invalid_argument const& error) {
     text = error.what();
   }
@@ -59,19 +59,20 @@ TEST_CASE("what a container has left of torchrun's variables gives way") {
   CHECK(under_mpirun({"RANK=1", "WORLD_SIZE=2"}) == "Open MPI 2/4 2");
   CHECK(under_mpirun({"RANK=0", "WORLD_SIZE=1", "LOCAL_RANK=0", "TORCHELASTIC_RUN_ID=x"}) ==
         "torchrun 0/1 0");
+  check_mentions(launch_with({"RANK=3", "WORLD_SIZE=8", "SLURM_PROCID=0", "SLURM_STEP_NUM_TASKS=1",
+                              "SLURM_LOCALID=0"}),
+                 {"LOCAL_RANK is not"});
   CHECK(launch_with({"WORLD_SIZE=8"}) == "none 0/1 0");
   CHECK(launch_with({"RANK=0", "WORLD_SIZE=1"}) == "none 0/1 0");
   CHECK(launch_with({"RANK=", "WORLD_SIZE=", "LOCAL_RANK="}) == "none 0/1 0");
 }
 
-TEST_CASE("a rank that sees only its own devices takes the first") {
+TEST_CASE("a rank that sees only its own devices takes one of them") {
   keel::Launch const launch{.rank = 7, .world = 8, .local_rank = 3};
   CHECK(launch.device(4) == 3);
   CHECK(launch.device(1) == 0);
-  check_refused([&] { return launch.device(2); }, {"local rank 3", "sees 2"});
-  CHECK(launch_with({"SLURM_PROCID=3", "SLURM_STEP_NUM_TASKS=4", "SLURM_LOCALID=3",
-                     "SLURM_GPUS_PER_TASK=2"}) == "Slurm 3/4 3, own devices");
-  CHECK(keel::Launch{.local_rank = 3, .has_own_devices = true}.device(2) == 0);
+  CHECK(launch.device(2) == 1);
+  check_refused([&] { return launch.device(0); }, {"visible devices", "0"});
 }
 
 }  // namespace test

@@ -17,17 +17,14 @@ struct Launch {
   int local_rank = 0;                  ///< Among the ranks of its node.
   std::string_view launcher = "none";  ///< "torchrun", "Open MPI", "MPICH", "Slurm" or "none".
 
-  /// The device to use, among the `visible` ones that `cudaGetDeviceCount` gives: that of the local
-  /// rank, unless each rank sees only its own, as under Slurm's `--gpus-per-task`.
-  /// @throws std::invalid_argument if there are too few.
+  /// The device to use, among the `visible` ones that `cudaGetDeviceCount` gives. It is the local
+  /// rank's, but wraps around where each rank sees only its own, as under Slurm's
+  /// `--gpus-per-task`.
+  /// @throws std::invalid_argument if there is none.
   [[nodiscard]] int device(int visible) const {
-    if (visible == 1 || (visible > 1 && has_own_devices)) return 0;
-    if (local_rank >= visible)
-      detail::refuse("local rank ", local_rank, " has no device, since it sees ", visible);
-    return local_rank;
+    detail::check_at_least("the number of visible devices", visible, 1);
+    return local_rank % visible;
   }
-
-  bool has_own_devices = false;  ///< The launcher says that no other rank sees its devices.
 };
 
 namespace detail {
@@ -71,24 +68,23 @@ inline Launch detect_launch() {
       {"Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"},
   }};
   auto const has = [](char const* name) { return !detail::environment(name).empty(); };
-  bool const has_other = has(known[1].world) || has(known[2].world) || has(known[3].world);
+  auto const has_peers = [&](Variables const& names) {
+    return has(names.world) && detail::environment(names.world) != "1";
+  };
+  bool const has_other = has_peers(known[1]) || has_peers(known[2]) || has_peers(known[3]);
   for (Variables const& names : known) {
     if (!has(names.world)) continue;
     if (&names == &known[0] && !has("TORCHELASTIC_RUN_ID")) {
-      bool const alone = detail::environment(names.world) == "1";
+      bool const alone = !has_peers(names);
       bool const partial = !has(names.rank) || !has(names.local_rank);
       if (!has(names.rank) && !has(names.local_rank)) continue;
       if (has_other ? alone || partial : alone && partial) continue;
     }
     // srun sets PMI_RANK and PMI_SIZE too, with no local rank of MPICH's.
     if (&names == &known[2] && !has(names.local_rank) && has(known[3].world)) continue;
-    Launch const launch{
-        detail::launch_variable(names.rank, names.world),
-        detail::launch_variable(names.world, names.world),
-        detail::launch_variable(names.local_rank, names.world), names.launcher,
-        &names == &known[3] &&
-            (has("SLURM_GPUS_PER_TASK") ||
-             detail::environment("SLURM_TRES_PER_TASK").find("gpu") != std::string_view::npos)};
+    Launch const launch{detail::launch_variable(names.rank, names.world),
+                        detail::launch_variable(names.world, names.world),
+                        detail::launch_variable(names.local_rank, names.world), names.launcher};
     if (launch.rank >= launch.world) {
       detail::refuse(names.rank, " is ", launch.rank, ", but ", names.world, " is ", launch.world);
     }

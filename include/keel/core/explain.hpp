@@ -91,7 +91,7 @@ namespace detail {
 [[gnu::cold]] inline std::string describe_action(StepReport const& r) {
   if (r.dropped_action == Action::retry) return "; a retry was asked for, but cannot help";
   if (r.dropped_action == Action::roll_back)
-    return "; a rollback was asked for, but the policy keeps no snapshots";
+    return "; a rollback was asked for, but no snapshot is from before the trouble";
   if (r.action == Action::retry) return "; the batch will be run again";
   if (r.action == Action::out_of_budget) return "; the recovery budget is spent";
   if (r.action == Action::none) return {};

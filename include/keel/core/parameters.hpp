@@ -64,6 +64,8 @@ class TensorList {
   [[nodiscard]] std::vector<Tensor> const& all() const { return tensors_; }
   [[nodiscard]] std::int64_t elements() const { return elements_; }
 
+  [[nodiscard]] bool has(std::string_view name) const { return names_.contains(name); }
+
   [[nodiscard]] std::size_t index_of(std::string_view name) const {
     auto const found = names_.find(name);
     if (found == names_.end()) refuse("there is no tensor named '", name, "'");

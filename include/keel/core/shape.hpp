@@ -33,6 +33,11 @@ inline std::string to_string(Shape const& shape) {
 
 namespace detail {
 
+inline bool differ_only_in_rows(Shape const& a, Shape const& b) {
+  return !a.dims.empty() && !b.dims.empty() &&
+         std::equal(a.dims.begin() + 1, a.dims.end(), b.dims.begin() + 1, b.dims.end());
+}
+
 inline std::int64_t checked_count(std::string_view tensor, Shape const& shape) {
   std::int64_t count = 1;
   for (std::int64_t const dim : shape.dims) count = dim == 0 ? 0 : count;

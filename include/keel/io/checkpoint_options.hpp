@@ -22,7 +22,7 @@ struct LoadOptions {
       false;  ///< From the first sample, with the program's seed. Guards start fresh.
   bool allow_other_data = false;  ///< Keeps the position although the data's size has changed.
   bool restart_schedule = false;  ///< From its first update, and with no cut from rollbacks.
-  /// Counts steps from 0, as a new run. That restarts the schedule and the guards too.
+  /// Counts steps from 0. That restarts the schedule and the guards too.
   bool restart_counters = false;
 };
 

@@ -34,6 +34,13 @@ inline Manifest agreed_manifest(RunState& state, Path const& path) {
   Manifest manifest;
   auto const seen = gather(state, [&] {
     if (!std::filesystem::exists(path)) fail_to("find the checkpoint", path, ENOENT);
+    std::vector<std::string> strays;
+    if (std::filesystem::is_directory(path) && !find_checkpoints(path, strays).empty() &&
+        !std::filesystem::exists(path / manifest_name)) {
+      throw DamagedCheckpoint(
+          concat("keel: ", quote(path),
+                 " is no checkpoint but a folder of them; name one, or use Checkpoints::resume"));
+    }
     std::string text;
     reading(path, [&] {
       text = read_json_text(path / manifest_name);

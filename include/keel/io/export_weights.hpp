@@ -2,7 +2,6 @@
 
 // Writes a run's weights as one file. It needs nlohmann/json and POSIX: link keel::safetensors.
 
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <exception>
@@ -78,16 +77,14 @@ class WeightsWriter {
     std::size_t bytes = 0;
   };
 
-  /// Removes what killed exports to the same path have left. A live one writes more often than
-  /// this.
+  /// Removes what killed exports to the same path have left.
   static void remove_leftovers(Path const& path) {
     namespace fs = std::filesystem;
-    auto const stale = fs::file_time_type::clock::now() - std::chrono::hours(1);
     std::error_code error;
     for (fs::directory_iterator at(path.parent_path() / ".", error), end; at != end;
          at.increment(error)) {
       if (!is_partial_of(at->path().filename().string(), path.filename().string())) continue;
-      if (at->last_write_time(error) < stale && !error) fs::remove(at->path(), error);
+      if (is_left_over(at->path())) fs::remove(at->path(), error);
     }
   }
 

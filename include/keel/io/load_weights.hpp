@@ -30,14 +30,18 @@ struct LoadWeightsOptions {
   std::function<std::string(std::string_view)> rename = {};  ///< Empty to keep the names.
   /// Whether a tensor that the file lacks keeps its values. Otherwise the load is refused.
   bool allow_missing = false;
+  /// Whether a tensor may have more or fewer rows than the file's. Those in common are loaded.
+  bool allow_resized = false;
+  std::vector<std::string> skip = {};  ///< The program's tensors that keep their values.
 };
 
 /// What `load_weights` found. The same on every rank, unless ranks hold models of their own.
 struct LoadedWeights {
-  std::vector<std::string> missing;      ///< The program's tensors that the file lacks.
-  std::vector<std::string> unused;       ///< The file's tensors that the program lacks.
-  std::vector<OutOfRange> out_of_range;  ///< Tensors whose weights have saturated.
-  std::vector<std::string> notes;        ///< All of those, in words.
+  std::vector<std::string> missing;       ///< The program's tensors that the file lacks.
+  std::vector<std::string> unused;        ///< The file's tensors that the program lacks.
+  std::vector<OutOfRange> out_of_range;   ///< Tensors whose weights have saturated.
+  std::vector<std::string> notes;         ///< All of these, in words.
+  std::vector<std::string> resized = {};  ///< Tensors that have another number of rows.
 };
 
 namespace detail::disk {
@@ -45,30 +49,38 @@ namespace detail::disk {
 class WeightsReader {
  public:
   LoadedWeights report;
+  bool complete = true;  ///< Whether every element is loaded.
 
   /// Pairs the program's tensors with the file's.
   WeightsReader(RunState& state, Path const& path, LoadWeightsOptions const& options)
       : state_(state), set_(path) {
     std::set<std::string> used;
+    std::set<std::size_t> skipped;
+    for (std::string const& name : options.skip) skipped.insert(state.tensors().index_of(name));
     for (std::vector<std::string> const& names : state.tensors().names()) {
       Tensor const& tensor = state.tensors().all()[sources_.size()];
+      bool const skip = skipped.contains(sources_.size());
       std::vector<std::string>& found = sources_.emplace_back();
       for (std::string const& name : names) {
         std::string stored = options.prefix + (options.rename ? options.rename(name) : name);
         if (!set_.files().contains(stored)) continue;
-        check_entry(tensor, stored, found.empty());
         used.insert(stored);
+        if (skip) continue;
+        check_entry(tensor, stored, found, options.allow_resized);
         found.push_back(std::move(stored));
       }
       if (found.empty()) report.missing.push_back(tensor.name);
+      complete = complete && !found.empty() && set_.entry(found[0]).count >= tensor.count;
     }
     for (auto const& [name, file] : set_.files()) {
       if (!used.contains(name)) report.unused.push_back(name);
     }
-    if (!report.missing.empty()) note(" lacks ", report.missing);
+    if (!report.missing.empty())
+      note(skipped.empty() ? " lacks " : " lacks, or is not to give, ", report.missing);
+    if (!report.resized.empty()) note(" has another number of rows in ", report.resized);
     if (!report.unused.empty()) note(" has tensors that the program lacks: ", report.unused);
     // A load that finds nothing at all is a mistake in the names.
-    if (!report.missing.empty() && (!options.allow_missing || used.empty())) {
+    if (report.missing.size() > skipped.size() && (!options.allow_missing || used.empty())) {
       refuse(report.notes[0], report.unused.empty() ? "" : ", but has ", some_of(report.unused),
              "; see the options prefix, rename and allow_missing");
     }
@@ -112,13 +124,20 @@ class WeightsReader {
                  ", but the program ties them");
   }
 
-  void check_entry(Tensor const& tensor, std::string const& name, bool first) {
+  void check_entry(Tensor const& tensor, std::string const& name,
+                   std::vector<std::string> const& earlier, bool allow_resized) {
     Entry const& entry = set_.entry(name);
     Path const file = set_.file_of(name);
     require_floats(file, name, entry.dtype);
-    if (first ? entry.shape != tensor.shape : entry.count != tensor.count) {
+    bool const other =
+        earlier.empty() ? entry.shape != tensor.shape : entry.count != set_.entry(earlier[0]).count;
+    bool const resizable = earlier.empty() && differ_only_in_rows(entry.shape, tensor.shape);
+    if (other && resizable && allow_resized) {
+      report.resized.push_back(tensor.name);
+    } else if (other) {
       refuse_entry(file, name, "has the shape ", to_string(entry.shape), ", but '", tensor.name,
-                   "' has ", to_string(tensor.shape));
+                   "' has ", to_string(tensor.shape), "; see the option",
+                   resizable ? "s allow_resized and skip" : " skip");
     }
     if (stored_bits(entry.dtype) > 8) return;
     for (char const* const suffix : {"_scale", "_scale_inv"}) {
@@ -132,11 +151,13 @@ class WeightsReader {
     std::vector<float> values;
     for (TensorSlice const& slice : state_.owned()) {
       if (!has(slice)) continue;
-      slice.for_each_part([&](TensorSlice const& part) {
-        values.resize(static_cast<std::size_t>(part.count));
-        set_.read(sources_[part.tensor][0], part.offset, values);
-        take(part, values);
-      });
+      std::int64_t const stored = set_.entry(sources_[slice.tensor][0]).count;
+      slice.part(0, std::clamp<std::int64_t>(stored - slice.offset, 0, slice.count))
+          .for_each_part([&](TensorSlice const& part) {
+            values.resize(static_cast<std::size_t>(part.count));
+            set_.read(sources_[part.tensor][0], part.offset, values);
+            take(part, values);
+          });
     }
   }
 
@@ -156,7 +177,7 @@ inline LoadedWeights read_weights(RunState& state, Path const& path,
   overwrite_together(state, [&] { reader->load(); });
   state.replicate_owned([&](TensorSlice const& slice) { return reader->has(slice); });
   LoadedWeights report = std::move(reader->report);
-  state.finish_load(report.missing.empty());
+  state.finish_load(reader->complete);
   report.out_of_range = saturation.total();
   for (OutOfRange const& found : report.out_of_range) report.notes.push_back(to_string(found));
   return report;

@@ -58,7 +58,7 @@ inline LoadedCheckpoint transfer(RunState& from, RunState& to, LoadOptions const
       });
   restorer.clear_fresh_slots();
   LoadedCheckpoint loaded = restorer.finish();
-  if (!options.weights_only && !options.restart_counters) to.history().id = manifest.run;
+  if (!starts_new_run(options)) to.history().id = manifest.run;
   return loaded;
 }
 

@@ -6,10 +6,10 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include <keel/train/cross_check.hpp>
@@ -23,14 +23,18 @@ namespace keel {
 struct BatchLoss {
   Number loss;
   std::int64_t tokens;
-  std::optional<double> weight = {};  ///< Counts in place of `tokens`, where terms have weights.
+};
+
+/// The same for a weighted mean, with the sum of its weights.
+struct WeightedLoss {
+  Number loss;
+  double weight;
 };
 
 /// What `Engine::evaluate` found over all ranks' batches.
 struct Evaluation {
-  double loss;  ///< The token-weighted mean; 0 if there were no tokens.
-  std::int64_t tokens;
-  double weight = 0;  ///< `tokens`, with the fractions of any weights.
+  double loss;          ///< The weighted mean; 0 if there were no tokens.
+  std::int64_t tokens;  ///< With fractions rounded up.
 };
 
 /// What weighted terms of a loss add up to: a number that need not be whole.
@@ -93,7 +97,7 @@ class Engine {
   /// This rank's share of the coming update. It may be empty, and is once this rank has abandoned
   /// the update.
   [[nodiscard]] std::vector<MicroBatch> micro_batches() const {
-    return core().abandoned() ? std::vector<MicroBatch>{} : core().window().share;
+    return core().abandoned() ? std::vector<MicroBatch>{} : window().share;
   }
 
   /// Starts a pass.
@@ -127,6 +131,7 @@ class Engine {
   ///
   /// @throws TrainingError at the same step on every rank; CommError if a peer is lost.
   void step_async() {
+    if (std::exchange(core().step_is_taken, false)) return;
     core().finish_step(front_->step([&](bool wait) { return core().start_step(wait); }));
   }
 
@@ -152,8 +157,8 @@ class Engine {
   void clear_error() { core().clear_error(); }
 
   /// Collective, between updates. Calls `forward(i, pass)` for each of this rank's `batches`, whose
-  /// number may differ from rank to rank. It returns that batch's `BatchLoss`. No training state
-  /// changes.
+  /// number may differ from rank to rank. It returns that batch's `BatchLoss` or `WeightedLoss`. No
+  /// training state changes.
   /// @throws what `forward` throws, and then std::invalid_argument on the other ranks; the engine
   /// can go on. std::invalid_argument in the middle of an update, or for a negative count.
   template <std::invocable<std::int64_t, Pass&> Forward>
@@ -171,13 +176,12 @@ class Engine {
       try {
         if (i < batches && !failure) {
           Pass pass(passes, steps.loss_scale_ptr(), false);
-          BatchLoss const result = forward(i, pass);
-          double const weight = result.weight.value_or(static_cast<double>(result.tokens));
+          auto const [loss, weight] = weighted(forward(i, pass));
           detail::check_setting("an evaluation batch's tokens or weight", weight,
                                 weight == 0 || (weight >= 0x1p-40 && weight <= 0x1p63),
                                 "0, or between 2^-40 and 2^63");
-          result.loss.check(model.comm.main(), "the loss");
-          records.add_loss(records.evaluation(), result.loss, weight, 0, 0);
+          loss.check(model.comm.main(), "the loss");
+          records.add_loss(records.evaluation(), loss, weight, 0, 0);
         }
       } catch (...) {
         failure = std::current_exception();  // Its peers still need this rank's collectives.
@@ -192,7 +196,7 @@ class Engine {
          model.comm.host_all_gather(detail::fetch(model.comm.main(), records.evaluation()))) {
       total.merge(part);
     }
-    return {total.mean(), static_cast<std::int64_t>(total.tokens), total.weight.value()};
+    return {total.mean(), static_cast<std::int64_t>(total.tokens)};
   }
 
   // Where the run is. These do not wait.
@@ -206,11 +210,14 @@ class Engine {
   [[nodiscard]] std::int64_t attempts() const { return core().attempts(); }
 
   /// The coming update's samples, and this rank's share.
-  [[nodiscard]] Window const& window() const { return core().window(); }
+  [[nodiscard]] Window const& window() const {
+    core().step_is_taken = false;
+    return core().window();
+  }
 
   /// Whether the last epoch is over or a stop was requested. It turns true on all ranks at one
   /// step.
-  [[nodiscard]] bool done() const { return window().samples == 0 || core().stopping(); }
+  [[nodiscard]] bool done() const { return core().window().samples == 0 || core().stopping(); }
 
   /// Asks all ranks to stop; see `done`. Safe in a signal handler, and from any thread.
   void request_stop() noexcept { core().request_stop(); }
@@ -322,17 +329,23 @@ class Engine {
     return core().tensors().index_of(name);
   }
 
+  static WeightedLoss weighted(WeightedLoss const& result) { return result; }
+  static WeightedLoss weighted(BatchLoss const& result) {
+    return {result.loss, static_cast<double>(result.tokens)};
+  }
+
   /// Lets a handler save. The other ranks are taking this step.
   void skip_abandoned() {
     try {
       step();
+      core().step_is_taken = true;
     } catch (
         TrainingError const&) {  // NOLINT(bugprone-empty-catch): the next step raises it again.
     }
   }
 
   friend std::unique_ptr<detail::RunState> run_state(Engine& engine) {
-    if (engine.core().abandoned()) engine.skip_abandoned();
+    if (engine.core().abandoned_midway()) engine.skip_abandoned();
     engine.core().require_between_steps("saving or loading");
     return engine.front_->state();
   }

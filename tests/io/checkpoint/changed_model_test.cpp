@@ -1,4 +1,6 @@
 #include <keel/io/edit_weights.hpp>
+#include <keel/io/export_weights.hpp>
+#include <keel/io/load_weights.hpp>
 #include <keel/io/transfer_state.hpp>
 
 #include "io/checkpoint/support.hpp"
@@ -80,7 +82,7 @@ TEST_CASE("a changed model is refused with the option that would allow it") {
   check_mentions(error(changed_program(), {.allow_resized = true}),
                  {"lacks 'head'", "lacks 'gain'", "allow_missing"});
   check_mentions(error(changed_program(), any_change), {"'head'", "before initialize"});
-  check_mentions(error({}, {.skip = {"typo"}}), {"no tensor named 'typo'"});
+  check_mentions(error({}, {.skip = {"typo"}}), {"skip names 'typo'"});
   check_mentions(error({.tensors = {{"other", 1, {.group = "body"}}}}, any_change),
                  {"of another model"});
   Program wider;
@@ -118,6 +120,23 @@ TEST_CASE("a load takes the weights alone, or restarts what it is told to") {
   CHECK((loaded({.weights_only = true}) == expected));
   Arrays const skipped = loaded({.skip = {"gain"}});
   CHECK((skipped[4] == saved[4] && skipped[7] != saved[7] && skipped[8] == Counts(9)));
+}
+
+TEST_CASE("pretrained weights load into a grown tensor, and past a new head") {
+  Folder const folder;
+  Program grown{.first_value = 0.5};
+  grown.tensors[0].shape = {71, 64};
+  grown.tensors[2].shape = {2, 2};
+  auto const [loaded, embed, gain] = on_ranks(2, [&](Rank& rank) {
+    keel::export_weights(ProgramRun(rank, {}).initialize().engine, folder / "model");
+    ProgramRun run(rank, grown);
+    auto const found = keel::load_weights(run.initialize().engine, folder / "model",
+                                          {.allow_resized = true, .skip = {"gain"}});
+    return std::tuple(found, run.engine.master("embed"), run.engine.master("gain"));
+  })[0];
+  CHECK(
+      (loaded.resized.at(0) == "embed" && loaded.missing.at(0) == "gain" && loaded.unused.empty()));
+  CHECK((embed[4479] == 0.25 && embed[4480] == 0.5 && gain[0] == 0.5));
 }
 
 TEST_CASE("an edit changes only its own elements, under every strategy") {

@@ -64,6 +64,28 @@ TEST_CASE(
   CHECK(keel::Checkpoints(folder / "other").list().size() == 2);
 }
 
+TEST_CASE("what another run's killed save or export has left goes once it is old") {
+  namespace fs = std::filesystem;
+  Folder const folder;
+  auto const long_ago = fs::file_time_type::clock::now() - std::chrono::hours(2);
+  for (std::string const age : {"old", "new"}) {
+    Path const partial = folder / (".save-" + age + ".partial");
+    Path const exported = folder / (".model." + age + "0123456789abc.partial");
+    fs::create_directory(partial);
+    for (Path const& file : {partial / "manifest.json", exported}) {
+      write_file(file, "part");
+      if (age == "old") fs::last_write_time(file, long_ago);
+    }
+    fs::last_write_time(partial, long_ago);
+  }
+  BrainRun run({1.0F});
+  check_mentions(joined(keel::Checkpoints(folder.path()).save(run.opt).notes),
+                 {".save-new.partial"});
+  keel::export_weights(run.opt, folder / "model");
+  CHECK(listing(folder.path()) == Names{".model.new0123456789abc.partial", ".save-new.partial",
+                                        "model", "step-00000000-save-1"});
+}
+
 TEST_CASE("two writers leave whole files and whole checkpoints") {
   Folder const folder;
   keel::Checkpoints const checkpoints(folder / "run", {.keep = 1});

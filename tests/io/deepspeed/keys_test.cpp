@@ -208,6 +208,7 @@ TEST_CASE("keys that change the run are honoured, refused or warned of") {
   CHECK(with(R"("expert_parallel": {"enabled": false, "autoep_size": 2})").ignored.size() == 1);
   check_mentions(one_text(with(R"("fp8": {"enabled": true})").warnings),
                  {"fp8 asks for a precision"});
+  check_mentions(one_text(with(R"("fp16.enabled": true)").warnings), {"'fp16.enabled'", "nested"});
   std::string const advice = one_text(with(R"("max_grad_norm": 1)").warnings);
   check_mentions(advice, {"max_grad_norm asks for clipping", "from gradient_clipping"});
   CHECK(advice.find("optimizer.params") == std::string::npos);

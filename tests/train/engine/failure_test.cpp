@@ -79,10 +79,25 @@ TEST_CASE("after a failed pass the state can be taken, and other calls say what 
     } catch (std::invalid_argument const& refusal) {
       text = refusal.what();
     }
-    return std::pair(text, run_state(run.engine)->counters().at("run.attempts"));
+    std::string counts = run_state(run.engine)->counters().at("run.attempts");
+    keel::StepReport const reported = run.engine.step();
+    counts += keel::detail::concat(" ", name_of(reported.cause), " ", reported.attempts);
+    run.fail_a_pass(rank);
+    run_state(run.engine);
+    return std::pair(text, counts + " " + std::to_string(run.step().attempts));
   })[0];
   check_mentions(error, {"abandoned update", "call step"});
-  CHECK(attempts == "1");
+  CHECK(attempts == "1 abandoned 1 3");
+}
+
+TEST_CASE("an update that is abandoned before its first pass is still to come at a save") {
+  for (auto const& [saved_at, cause] : on_ranks(2, [](Rank& rank) {
+         FallibleRun run(rank, {});
+         if (rank.number == 1) run.engine.abandon_update();
+         std::string const attempts = run_state(run.engine)->counters().at("run.attempts");
+         return std::pair(attempts, run.step().cause);
+       }))
+    CHECK((saved_at == "0" && cause == keel::Cause::abandoned));
 }
 
 TEST_CASE("an exception in one rank's evaluation is raised on all, and training goes on") {

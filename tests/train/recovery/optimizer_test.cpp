@@ -183,4 +183,17 @@ TEST_CASE("gradients that need a scale below 1 are retried") {
   CHECK(opt.report().skips == 0);
 }
 
+TEST_CASE("a rollback that could only restore the divergence is dropped, and says so") {
+  Single<half> const model({1});
+  Watched<keel::Recovery> opt{backend(), model.params, keel::Recovery{}};
+  keel::StepReport report;
+  for (int step = 0; step < 200 && report.cause != keel::Cause::divergence; ++step) {
+    opt.refresh_masters();
+    report = opt.step(2 + 0.02 * std::max(step - 40, 0));
+  }
+  CHECK((report.cause == keel::Cause::divergence && report.rollbacks == 0));
+  CHECK(report.dropped_action == keel::Action::roll_back);
+  check_mentions(to_string(report), {"no snapshot is from before"});
+}
+
 }  // namespace test

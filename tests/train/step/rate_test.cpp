@@ -75,6 +75,21 @@ TEST_CASE("groups that do not match the tensors are refused by name") {
   check_refused([&] { opt.set_group("head", {.momentum = 0.9}); }, {"'head'", "1 slot(s)"});
 }
 
+TEST_CASE("a rate of 0 is flagged once it stays, unless a group still trains") {
+  Tensor<half> const model({1.0F});
+  keel::Parameters<half> plain;
+  keel::Parameters<half> grouped;
+  model.add_to(plain, "w");
+  model.add_to(grouped, "w", {.group = "own"});
+  Plain<half, keel::Sgd> still{backend(), plain, keel::Sgd{.lr = 0}};
+  Plain<half, keel::Sgd> moving{backend(), grouped, keel::Sgd{.lr = 0},
+                                keel::Group{"own", keel::Sgd{}}};
+  for (int step = 0; step < 4; ++step) {
+    CHECK(still.step().zero_rate == (step >= 2));
+    CHECK(!moving.step().zero_rate);
+  }
+}
+
 TEST_CASE("lr gives the rate before the schedule, however it was set") {
   Single<half> const model({1.0F});
   Full<half, keel::AdamW> opt{backend(), model.params, keel::AdamW{.lr = 0.5},

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <deque>
+#include <exception>
 #include <future>
 #include <mutex>
 #include <optional>
@@ -84,7 +85,13 @@ class NcclGuard {
     }
     bool const captured = stream && is_captured(*stream);
     if (captured) replays_.count_start(*stream);
-    ncclResult_t result = calls();
+    ncclResult_t result = ncclSuccess;
+    std::exception_ptr thrown;  // By the program's own calls.
+    try {
+      result = calls();
+    } catch (...) {
+      thrown = std::current_exception();
+    }
     while (result == nccl_in_progress && !failed_ && !late(calling_->since)) {
       std::this_thread::yield();
       ncclCommGetAsyncError(comm_, &result);
@@ -96,6 +103,7 @@ class NcclGuard {
     calling_.reset();
     if (result != ncclSuccess) abort(operation, result);
     check();
+    if (thrown) std::rethrow_exception(thrown);
   }
 
  private:

@@ -2,16 +2,15 @@
 
 #include <chrono>
 #include <concepts>
-#include <cstdint>
 #include <optional>
 
 #include <keel/cuda/detail/launch.cuh>
 
 namespace keel::detail {
 
-template <std::unsigned_integral Count>
-__global__ void count_kernel(Count* count) {
-  ++*count;
+template <std::unsigned_integral Word>
+__global__ void count_kernel(Word* count) {
+  atomicAdd(count, 1U);  // Branches of a graph may run at once.
 }
 
 /// Follows collectives that a CUDA graph replays, of which the host otherwise sees nothing: the
@@ -19,21 +18,22 @@ __global__ void count_kernel(Count* count) {
 class ReplayWatch {
  public:
   using Clock = std::chrono::steady_clock;
+  using Count = unsigned;
 
   /// For a stream that is being captured.
   void count_start(cudaStream_t stream) {
     if (counts_ == nullptr) allocate();
-    launch("count", count_kernel<std::uint64_t>, {1, 1}, stream, &counts_->started);
+    launch("count", count_kernel<Count>, {1, 1}, stream, &counts_->started);
   }
   void count_end(cudaStream_t stream) const {
-    launch("count", count_kernel<std::uint64_t>, {1, 1}, stream, &counts_->ended);
+    launch("count", count_kernel<Count>, {1, 1}, stream, &counts_->ended);
   }
 
   /// When the collective that is under way was first seen by this call, if there is one.
   [[nodiscard]] std::optional<Clock::time_point> running_since() {
     if (counts_ == nullptr) return {};
     Counts const volatile& now = *counts_;
-    std::uint64_t const ended = now.ended;
+    Count const ended = now.ended;
     if (now.started == ended) return {};
     if (ended + 1 != running_) since_ = Clock::now();
     running_ = ended + 1;
@@ -42,8 +42,8 @@ class ReplayWatch {
 
  private:
   struct Counts {
-    std::uint64_t started;
-    std::uint64_t ended;
+    Count started;
+    Count ended;
   };
 
   /// Never freed: a graph may outlive this, and freeing waits for the whole device.
@@ -59,7 +59,7 @@ class ReplayWatch {
   }
 
   Counts* counts_ = nullptr;
-  std::uint64_t running_ = 0;
+  Count running_ = 0;
   Clock::time_point since_;
 };
 

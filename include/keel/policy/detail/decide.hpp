@@ -18,6 +18,7 @@ struct Control {
   Decision decision;
   double base_rate;    ///< The rate of tensors in no group, before the schedule.
   double rate_factor;  ///< The schedule's.
+  bool has_groups;
 };
 
 KEEL_HD inline bool usable_rate(double rate) {
@@ -123,7 +124,9 @@ KEEL_HD KEEL_INLINE void decide(D const& policies, Limits limits, GradRecord con
                   exhausted(policies.scale, states.scale);
   outcome.clip_factor = clip;
   // Some warm-ups give their first two updates a rate of 0.
-  outcome.zero_rate = rate == 0 && outcome.lr == 0 && scheduled >= 2;
+  bool const groups_may_train =
+      control.has_groups && !control.user_rate.given && control.rate_factor > 0;
+  outcome.zero_rate = rate == 0 && outcome.lr == 0 && scheduled >= 2 && !groups_may_train;
   outcome.lr = rate;
   states.follow_scale(policies);
   progress.history.add(outcome);

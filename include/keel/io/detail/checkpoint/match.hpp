@@ -38,6 +38,11 @@ inline Counters counters_to_load(Counters counters, LoadOptions const& options) 
   return counters;
 }
 
+inline bool starts_new_run(LoadOptions const& options) {
+  return options.weights_only || options.restart_data || options.restart_schedule ||
+         options.restart_counters;
+}
+
 class Match {
  public:
   /// For each of the program's tensors.
@@ -76,7 +81,7 @@ class Match {
     }
     bool const same_model =
         report.missing.empty() && report.unused.empty() && report.resized.empty();
-    if (same_model && !options.weights_only && !options.restart_counters) run = manifest.run;
+    if (same_model && !starts_new_run(options)) run = manifest.run;
 
     report.notes = state.check(counters);
     note_tensors("these are not loaded, and keep their values: ", report.missing);
@@ -109,18 +114,18 @@ class Match {
 
   [[nodiscard]] std::vector<Tensor> const& tensors() const { return state_.tensors().all(); }
 
-  static bool differ_only_in_rows(Shape const& a, Shape const& b) {
-    return !a.dims.empty() && !b.dims.empty() &&
-           std::ranges::equal(std::span(a.dims).subspan(1), std::span(b.dims).subspan(1));
-  }
-
   void pair_tensors(LoadOptions const& options) {
     std::map<std::string_view, std::size_t> by_name;
     for (std::size_t i = 0; i < model->tensors.size(); ++i) {
       for (std::string const& name : model->tensors[i].names) by_name[name] = i;
     }
     std::vector<bool> skipped(tensors().size());
-    for (std::string const& name : options.skip) skipped[state_.tensors().index_of(name)] = true;
+    for (std::string const& name : options.skip) {
+      if (!state_.tensors().has(name))
+        refuse("skip names '", name,
+               "', which the program lacks; for a dropped tensor see allow_unused");
+      skipped[state_.tensors().index_of(name)] = true;
+    }
     std::vector<bool> used(model->tensors.size());
     std::vector<std::string> lacking;
     for (std::vector<std::string> const& names : state_.tensors().names()) {

@@ -80,20 +80,24 @@ class RunFolder {
     make_folder(folder_);
     untouched_ = known_ && left_.changed_at == changed_at();
     for (std::string const& name : untouched_ ? std::vector<std::string>{} : names_in(folder_)) {
-      if (is_partial_of(name, stem_) || version_1_partials.match(name)) {
+      bool const is_partial = name.starts_with(".save-") && name.ends_with(partial_suffix);
+      // A run that was killed in its first save has left nothing to be known by.
+      if (is_partial_of(name, stem_) || version_1_partials.match(name) ||
+          (is_partial && is_left_over(folder_ / name))) {
         try_remove(folder_ / name);
-      } else if (name.starts_with(".save-") && name.ends_with(partial_suffix)) {
+      } else if (is_partial) {
         foreign_.push_back(name);
       }
     }
     Path partial = partial_of(folder_ / stem_);
     make_folder(partial);
+    left_.changed_at = changed_at();
     return partial;
   }
 
   /// Makes it the last checkpoint, and returns its path.
   [[nodiscard]] Path commit(Path const& partial, std::int64_t step) {
-    if (!untouched_) {
+    if (!untouched_ || left_.changed_at != changed_at()) {
       left_.last_save = 0;
       for (std::string const& name : names_in(folder_)) {
         if (auto const numbers = checkpoint_names.match(name))

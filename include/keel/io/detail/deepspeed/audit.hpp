@@ -116,6 +116,11 @@ class Audit {
   void unknown(JsonNode const& object, JsonNode const& node, std::string const& path,
                std::string_view section) {
     std::string const name = lower_case(node.key);
+    auto const is_path = [&](Key const& k) { return path == path_of(k.group->section, k.name); };
+    if (name.find('.') != std::string::npos && ++guesses_ <= max_guesses &&
+        std::ranges::any_of(keys_, is_path))
+      return source_.warn("the key '", path,
+                          "' has no effect, here or in DeepSpeed; write it as nested objects");
     auto const [key, distance] = ++guesses_ <= max_guesses ? nearest(name, section) : Guess{};
     std::string message = concat("unknown key '", path, "'");
     bool slip = false;

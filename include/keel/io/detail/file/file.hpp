@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -155,6 +156,19 @@ inline Path partial_of(Path const& path) {
 inline bool is_partial_of(std::string_view name, std::string_view whole) {
   return name.size() == whole.size() + 18 + partial_suffix.size() &&
          name.starts_with(concat(".", whole, ".")) && name.ends_with(partial_suffix);
+}
+
+/// Whether a partial file, or all in a partial folder, has lain for an hour. A live writer writes
+/// more often than that.
+inline bool is_left_over(Path const& path) {
+  namespace fs = std::filesystem;
+  auto const stale = fs::file_time_type::clock::now() - std::chrono::hours(1);
+  std::error_code error;
+  if (fs::last_write_time(path, error) >= stale || error) return false;
+  if (!fs::is_directory(path, error)) return !error;
+  for (fs::directory_iterator at(path, error), end; !error && at != end; at.increment(error))
+    if (at->last_write_time(error) >= stale || error) return false;
+  return !error;
 }
 
 /// A folder that does not exist has none.

@@ -90,6 +90,10 @@ class EngineCore {
     return text;
   }
 
+  /// A save has taken the step that the program may still ask for. That ends once the program turns
+  /// to the next update.
+  bool step_is_taken = false;
+
   [[nodiscard]] ProcessGroup<B>& comm() { return comm_; }
   [[nodiscard]] Device<B> const& device() const { return comm_.main(); }
   [[nodiscard]] Parts& parts() const { return *parts_; }
@@ -162,11 +166,13 @@ class EngineCore {
 
   Pass begin(MicroBatch const& batch, double weight) {
     require_idle("begin");
+    step_is_taken = false;
     std::int64_t const round = batch.index / comm_.world();
     if (round < round_ || round >= std::ssize(window_.share) ||
         window_.share[static_cast<std::size_t>(round)].first != batch.first) {
       refuse("micro-batch ", batch.index, " at position ", batch.first,
-             " is not one of this rank's that are still to run in this update");
+             " is not one of this rank's that are still to run in this update; to give that up, "
+             "call abandon_update and step");
     }
     check_setting("a micro-batch's valid tokens or weight", weight,
                   weight == 0 || (weight >= min_weight && weight <= max_weight),
@@ -179,12 +185,14 @@ class EngineCore {
   /// Whether the coming step will be skipped, because of this rank.
   [[nodiscard]] bool abandoned() const { return abandoned_ || parts_->passes.dropped(); }
 
+  /// Whether its peers are then on their way to that step.
+  [[nodiscard]] bool abandoned_midway() const { return abandoned() && round_ > 0; }
+
   void abandon_update() {
     bool const running = parts_->passes.running();
     if (running) parts_->passes.abandon();
-    if (std::exchange(abandoned_, true)) return;
-    std::int64_t const batch = (round_ - (running ? 1 : 0)) * comm_.world() + comm_.rank();
-    comm_.main().store(&parts_->records.own()->abandoned, Fault::at(batch, false));
+    if (!abandoned_)
+      abandoned_ = Fault::at((round_ - (running ? 1 : 0)) * comm_.world() + comm_.rank(), false);
   }
 
   /// Throws if no step can be taken.
@@ -202,6 +210,7 @@ class EngineCore {
     parts_->passes.end_window();
 
     StepRecord* const record = parts_->records.own();
+    if (abandoned_) comm_.main().store(&record->abandoned, abandoned_);
     if (stop_requested_.load()) comm_.main().store(&record->stop, std::uint64_t{1});
     if (std::int64_t const every = model().plan.digest_every; every > 0 && attempts_ % every == 0) {
       comm_.main().elementwise(model().arrays.replica.table, Checksum<T>{}, &record->replica);
@@ -309,10 +318,12 @@ class EngineCore {
   }
 
   void require_between_steps(char const* call) const {
-    if (abandoned())
+    if (abandoned_midway())
       refuse(call, " was called in an abandoned update; call step first, which skips it");
     if (round_ > 0 || parts_->passes.running()) {
-      refuse(call, " was called in the middle of an update; call it after step");
+      refuse(call,
+             " was called in the middle of an update; call it after step, which abandon_update "
+             "makes a skip");
     }
   }
 
@@ -351,7 +362,7 @@ class EngineCore {
   void plan(std::int64_t position) {
     window_ = {position};  // So that the run can still be saved if the next window is refused.
     round_ = 0;
-    abandoned_ = false;
+    abandoned_ = {};
     window_ = cut_window(settings_.batch_size, position, comm_.world(), comm_.rank(),
                          max_terms * (model().plan.ordered() ? 1 : comm_.world()));
     // A plan whose windows vary would otherwise warn at every step.
@@ -367,9 +378,9 @@ class EngineCore {
   Window window_;
   std::int64_t round_ = 0;
   std::int64_t attempts_ = 0;
+  Fault abandoned_ = {};  ///< The micro-batch at which this rank gave up the update.
   bool needs_values_ = false;
   bool stopping_ = false;
-  bool abandoned_ = false;
   bool warned_short_ = false;
   bool warned_zero_rate_ = false;
   std::optional<StepReport> error_;

@@ -72,7 +72,7 @@ class RecoveryRunner {
     Action action = asked;
     if (action == Action::retry && (report.applied() || report.fatal || !lower_scale(now, report)))
       action = Action::none;
-    if (action == Action::roll_back && taken_.empty()) action = Action::none;
+    if (action == Action::roll_back && !has_way_back(report)) action = Action::none;
 
     if (action == Action::retry) {
       outcome.retries += 1;
@@ -119,6 +119,13 @@ class RecoveryRunner {
     }
     now = tried;
     return true;
+  }
+
+  /// Weights that are written in every step leave only a snapshot of the divergence itself.
+  [[nodiscard]] bool has_way_back(StepReport const& report) const {
+    if (taken_.empty()) return false;
+    return report.cause != Cause::divergence ||
+           taken_.front().progress.run.finished() + 1 < report.attempts;
   }
 
   /// The newest snapshot from before a step, or else the oldest.

@@ -61,7 +61,8 @@ inline void note_settings(std::span<std::string const> was, std::span<std::strin
       continue;
     }
     notes.push_back(concat(name_of(line), " was ", value_of(*old->second.front()), " and is now ",
-                           value_of(line)));
+                           value_of(line),
+                           is_digest(line) ? "; give that policy a describe() to see which" : ""));
     *old->second.front() = {};
     old->second.pop_front();
   }

@@ -55,6 +55,8 @@ class Step {
         base_(parts_.memory->allocate(bytes_)),
         layout_(lay_out(segments)) {
     set_policy_progress(settings.first_progress);
+    bool const has_groups = groups_.all().size() > 1;
+    memory().upload(&layout_.control->has_groups, &has_groups, sizeof has_groups);
     for (std::size_t group = 0; group < groups_.all().size(); ++group) {
       std::string const& rule = groups_.all()[group].bytes;
       memory().upload(rule_of_group(group), rule.data(), rule.size());
