@@ -48,7 +48,8 @@ struct Payload {
 };
 
 template <int Size>
-__global__ void store_bytes_kernel(unsigned char* to, Payload<Size> from, int count) {
+__global__ void store_bytes_kernel(unsigned char* to, __grid_constant__ Payload<Size> const from,
+                                   int count) {
   for (int i = threadIdx.x; i < count; i += blockDim.x) to[i] = from.bytes[i];
 }
 
