@@ -128,7 +128,8 @@ TEST_CASE("pretrained weights load into a grown tensor, and past a new head") {
   grown.tensors[0].shape = {71, 64};
   grown.tensors[2].shape = {2, 2};
   auto const [loaded, embed, gain] = on_ranks(2, [&](Rank& rank) {
-    keel::export_weights(ProgramRun(rank, {}).initialize().engine, folder / "model");
+    ProgramRun old(rank, {});  // Freeing it would wait for the other thread's device too.
+    keel::export_weights(old.initialize().engine, folder / "model");
     ProgramRun run(rank, grown);
     auto const found = keel::load_weights(run.initialize().engine, folder / "model",
                                           {.allow_resized = true, .skip = {"gain"}});
