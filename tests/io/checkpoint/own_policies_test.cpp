@@ -6,6 +6,7 @@ namespace test {
 namespace {
 
 /// An engine of none but the user's policies, whose gradient is the weights that the model sees.
+template <keel::Element T>
 class OwnRun {
  public:
   static constexpr std::int64_t size = 9001;
@@ -20,11 +21,11 @@ class OwnRun {
   keel::StepReport step(double loss) {
     for (keel::MicroBatch const& batch : engine.micro_batches()) {
       auto const pass = engine.begin(batch, 1);
-      std::vector<half> gradient;
+      std::vector<T> gradient;
       float const scale = engine.loss_scale();
-      for (float const weight : rank_.read(pass.weights<half>("w"), size))
+      for (float const weight : rank_.read(pass.weights<T>("w"), size))
         gradient.emplace_back(weight * scale);
-      rank_.write(pass.grad<half>("w"), gradient);
+      rank_.write(pass.grad<T>("w"), gradient);
       pass.finish(loss);
     }
     return engine.step();
@@ -38,14 +39,14 @@ class OwnRun {
             engine.loss_scale()};
   }
 
-  keel::Engine<Backend, half, SpyComm, own::HeavyBall, own::CompensatedState, own::DoublingScale,
+  keel::Engine<Backend, T, SpyComm, own::HeavyBall, own::CompensatedState, own::DoublingScale,
                own::SumGuard, own::FixedClip, own::Alternating, own::SmallBuckets,
                own::GrowingBatch, own::UndoSpikes>
       engine;
 
  private:
-  static keel::Parameters<half> declared() {
-    keel::Parameters<half> params;
+  static keel::Parameters<T> declared() {
+    keel::Parameters<T> params;
     params.declare("w", size);
     return params;
   }
@@ -54,17 +55,18 @@ class OwnRun {
 };
 
 /// The same run in plain floats: each weight's value and momentum after some updates.
+template <keel::Element T>
 std::vector<std::vector<float>> expected_own_arrays(int updates) {
   auto const stored = [](float value) {
-    float const near = half(value);
+    float const near = T(value);
     return near + keel::bfloat16(value - near);
   };
-  std::vector<float> weights = random_values<float>(OwnRun::size, 1);
+  std::vector<float> weights = random_values<float>(OwnRun<T>::size, 1);
   std::vector<float> momenta(weights.size());
   for (std::size_t i = 0; i < weights.size(); ++i) {
     weights[i] = stored(weights[i]);
     for (int update = 0; update < updates; ++update) {
-      float const momentum = 0.5F * momenta[i] + 0.5F * half(weights[i]);
+      float const momentum = 0.5F * momenta[i] + 0.5F * T(weights[i]);
       weights[i] = stored(weights[i] - (update % 2 == 0 ? 0.125F : 0.0625F) * momentum);
       momenta[i] = keel::bfloat16(momentum);
     }
@@ -72,15 +74,14 @@ std::vector<std::vector<float>> expected_own_arrays(int updates) {
   return {weights, momenta};
 }
 
-}  // namespace
-
-TEST_CASE("a user's models of all nine concepts run, resume and roll back, also under offload") {
+template <keel::Element T>
+void check_own_policies() {
   for (bool const offload : {false, true}) {
     INFO("offload " << offload);
     Folder const folder;
     keel::Checkpoints const checkpoints(folder.path());
     on_ranks(2, [&](Rank& rank) {
-      OwnRun run(rank, offload);
+      OwnRun<T> run(rank, offload);
       run.step(5);
       run.step(5);
       return checkpoints.save(run.engine).step;
@@ -93,7 +94,7 @@ TEST_CASE("a user's models of all nine concepts run, resume and roll back, also 
       std::string notes;
     };
     Outcome const seen = on_ranks(3, [&](Rank& rank) {
-      OwnRun run(rank, !offload);
+      OwnRun<T> run(rank, !offload);
       static_cast<void>(checkpoints.resume(run.engine));
       run.step(20);  // A spike, unless the detector's state has come back.
       run.step(1);
@@ -104,16 +105,26 @@ TEST_CASE("a user's models of all nine concepts run, resume and roll back, also 
       for (keel::MicroBatch const& batch : run.engine.micro_batches())
         run.engine.begin(batch, 1).finish(1);
       std::size_t const differences = run.engine.cross_check().size();
-      OwnRun other(rank, offload, {.factor = 0.25});
+      OwnRun<T> other(rank, offload, {.factor = 0.25});
       return Outcome{resumed, undone, action, differences,
                      joined(checkpoints.resume(other.engine).notes)};
     })[0];
-    CHECK((seen.resumed == RunView{expected_own_arrays(4), 4, 4, 10, 16}));
+    CHECK((seen.resumed == RunView{expected_own_arrays<T>(4), 4, 4, 10, 16}));
     CHECK(seen.action == keel::Action::roll_back);
-    CHECK((seen.undone == RunView{expected_own_arrays(4), 6, 4, 16, 16}));
+    CHECK((seen.undone == RunView{expected_own_arrays<T>(4), 6, 4, 16, 16}));
     CHECK(seen.differences == 0);
     check_mentions(seen.notes, {"FixedClip.factor was 0.5 and is now 0.25"});
   }
+}
+
+}  // namespace
+
+TEST_CASE("a user's models of all nine concepts run, resume and roll back, also under offload") {
+  check_own_policies<half>();
+#if !defined(__CUDACC__)
+  check_own_policies<bfloat16>();
+  check_own_policies<float>();
+#endif
 }
 
 }  // namespace test

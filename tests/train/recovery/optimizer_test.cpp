@@ -183,6 +183,17 @@ TEST_CASE("gradients that need a scale below 1 are retried") {
   CHECK(opt.report().skips == 0);
 }
 
+TEST_CASE("a policy-gradient loss, zero and then noise about zero, loses no update") {
+  Single<half> const model({1});
+  Watched<keel::Recovery> opt{backend(), model.params, keel::Recovery{}};
+  std::vector<float> const noise = random_values<float>(400, 1, 0.02);
+  for (std::size_t step = 0; step < noise.size(); ++step) {
+    model.grads.fill(step < 100 ? 0 : 1);
+    opt.step(step < 100 ? 0 : noise[step]);
+  }
+  CHECK((opt.updates() == 400 && opt.report().rollbacks == 0));
+}
+
 TEST_CASE("a rollback that could only restore the divergence is dropped, and says so") {
   Single<half> const model({1});
   Watched<keel::Recovery> opt{backend(), model.params, keel::Recovery{}};

@@ -176,12 +176,10 @@ class RunFolder {
     discard(hidden);
   }
 
-  bool try_remove(Path const& path) const {
+  void try_remove(Path const& path) const {
     try {
       remove(path);
-      return true;
-    } catch (std::exception const&) {
-      return false;
+    } catch (std::exception const&) {  // NOLINT(bugprone-empty-catch): it only takes up room.
     }
   }
 
