@@ -15,9 +15,7 @@
 #include <keel/io/checkpoint_folder.hpp>
 #include <keel/io/detail/checkpoint/load.hpp>
 
-namespace keel {
-
-namespace detail::disk {
+namespace keel::detail::disk {
 
 /// Blames the checkpoint where that is due. Nothing else is a reason to go back to an older one.
 inline void reading(Path const& path, std::function<void()> const& action) {
@@ -169,5 +167,4 @@ inline LoadedCheckpoint resume(RunState& state, Path const& folder, LoadOptions 
       concat("keel: no checkpoint in ", quote(folder), " can be resumed:", causes));
 }
 
-}  // namespace detail::disk
-}  // namespace keel
+}  // namespace keel::detail::disk

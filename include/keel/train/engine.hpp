@@ -339,8 +339,8 @@ class Engine {
     try {
       step();
       core().step_is_taken = true;
-    } catch (
-        TrainingError const&) {  // NOLINT(bugprone-empty-catch): the next step raises it again.
+    } catch (TrainingError const&) {  // NOLINT(bugprone-empty-catch)
+      // The next step raises it again.
     }
   }
 

@@ -20,7 +20,7 @@ class OwnRun {
 
   keel::StepReport step(double loss) {
     for (keel::MicroBatch const& batch : engine.micro_batches()) {
-      auto const pass = engine.begin(batch, 1);
+      keel::Pass const pass = engine.begin(batch, 1);
       std::vector<T> gradient;
       float const scale = engine.loss_scale();
       for (float const weight : rank_.read(pass.weights<T>("w"), size))
@@ -58,7 +58,7 @@ class OwnRun {
 template <keel::Element T>
 std::vector<std::vector<float>> expected_own_arrays(int updates) {
   auto const stored = [](float value) {
-    float const near = T(value);
+    auto const near = static_cast<float>(T(value));
     return near + keel::bfloat16(value - near);
   };
   std::vector<float> weights = random_values<float>(OwnRun<T>::size, 1);

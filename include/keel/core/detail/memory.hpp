@@ -19,6 +19,7 @@ namespace keel::detail {
 class OutOfMemory : public std::bad_alloc {
  public:
   OutOfMemory(std::size_t bytes, char const* remedy)
+      // NOLINTNEXTLINE(bugprone-throw-keyword-missing)
       : message_(concat("keel: out of memory for ", bytes, " bytes; ", remedy)) {}
 
   [[nodiscard]] char const* what() const noexcept override { return message_.what(); }

@@ -38,6 +38,8 @@ constexpr void validate(P const& policy) {
   }
 }
 
+// NOLINTBEGIN(performance-unnecessary-value-param): a copy lets members that are not const run.
+
 /// What a policy's kind is called: its `name()`, or else the compiler's name for its type.
 template <std::copy_constructible P>
 std::string kind_name([[maybe_unused]] P policy) {
@@ -70,6 +72,8 @@ std::string describe(P policy) {
     return text;
   }
 }
+
+// NOLINTEND(performance-unnecessary-value-param)
 
 /// Calls `visit` with each line of a description.
 template <std::invocable<std::string_view> Visit>
