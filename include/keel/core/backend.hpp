@@ -17,7 +17,8 @@ namespace detail {
 ///   phase(name)                       a guard that names the work of its scope for a profiler
 ///   store(T* to, T value)             one write, in order with other work, without waiting
 ///   store_bytes(to, from, bytes)      the same for a few thousand bytes
-///   stats<T>(table, chunks, record)   gradient statistics; `chunks` may be null
+///   stats<T>(table, chunks, record)   gradient statistics; `chunks` may be null. A second type
+///                                     after `T` serves a table with both 16-bit formats
 ///   elementwise(table, op, summary)     runs a `RowOp` over every element; `summary` may be null
 ///   write_and_measure(table, op, record, summary)
 ///                                     an `elementwise` that writes fp32 gradients, and their

@@ -40,6 +40,7 @@ namespace detail {
     case Cause::non_finite_loss:
       return concat("the loss is ", r.loss, ", so the forward pass failed");
     case Cause::non_finite_probe:
+      if (r.non_finite > 0) return "the forward pass failed, and spoiled the gradients";
       return "a probed tensor is not finite, though the loss and the gradients are";
     case Cause::corrupt_weights:
       return concat(r.non_finite, " weight(s) were already not finite, the first in ", place);
@@ -77,8 +78,8 @@ namespace detail {
 [[gnu::cold]] inline std::string describe_source(StepReport const& r) {
   constexpr std::size_t shown = 8;
   std::string text;
-  if (!r.probe.empty())
-    text += concat("; first bad probe '", r.probe, "' at index ", r.probe_index);
+  if (!r.probe.empty()) text += concat("; first bad probe '", r.probe, "'");
+  if (!r.probe.empty() && r.probe_index >= 0) text += concat(" at index ", r.probe_index);
   if (r.rank >= 0) text += concat("; on rank ", r.rank);
   if (r.micro_batch >= 0) text += concat(", micro-batch ", r.micro_batch);
   for (std::size_t i = 0; i < least(r.suspect_samples.size(), shown); ++i)

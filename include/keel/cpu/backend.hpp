@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <memory_resource>
@@ -25,6 +26,16 @@ struct Cpu {
 
 namespace detail {
 
+/// Only advice: the memory works the same if the system declines.
+inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr std::size_t page = std::size_t{2} << 20;
+  if (bytes < 2 * page) return;
+  std::size_t const lead = page - reinterpret_cast<std::uintptr_t>(data) % page;
+  ::madvise(static_cast<std::byte*>(data) + lead, (bytes - lead) / page * page, MADV_HUGEPAGE);
+#endif
+}
+
 template <>
 class Device<Cpu> : public HostDevice {
  public:
@@ -45,12 +56,14 @@ class Device<Cpu> : public HostDevice {
     resource(lifetime).deallocate(data, bytes, allocation_alignment);
   }
 
-  template <Element T>
+  template <Element T, Element Other = T>
   void stats(Table<Segment> const& table, ChunkStats* chunks, GradRecord* record) const {
     split_table(cpu_.threads, table, record,
                 [&](Segment const& segment, std::int64_t begin, std::int64_t end, GradRecord& sum) {
                   if (segment.grad_type == DType::f32) {
                     dispatch(cpu_.isa, StatsTask<float>{segment, begin, end, chunks, sum});
+                  } else if (!std::same_as<T, Other> && segment.grad_type == dtype_of<Other>) {
+                    dispatch(cpu_.isa, StatsTask<Other>{segment, begin, end, chunks, sum});
                   } else {
                     dispatch(cpu_.isa, StatsTask<T>{segment, begin, end, chunks, sum});
                   }
@@ -96,16 +109,6 @@ class Device<Cpu> : public HostDevice {
   [[nodiscard]] std::pmr::memory_resource& resource(Lifetime lifetime) const {
     bool const users = cpu_.memory != nullptr && lifetime != Lifetime::scratch;
     return users ? *cpu_.memory : *std::pmr::new_delete_resource();
-  }
-
-  /// Only advice: the memory works the same if the system declines.
-  static void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
-#if defined(MADV_HUGEPAGE)
-    constexpr std::size_t page = std::size_t{2} << 20;
-    if (bytes < 2 * page) return;
-    std::size_t const lead = page - reinterpret_cast<std::uintptr_t>(data) % page;
-    ::madvise(static_cast<std::byte*>(data) + lead, (bytes - lead) / page * page, MADV_HUGEPAGE);
-#endif
   }
 
   Cpu cpu_;

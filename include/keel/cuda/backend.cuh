@@ -169,10 +169,10 @@ class Device<Cuda> {
     bytes <= 128 ? store_in_parts<128>(to, from, bytes) : store_in_parts<4032>(to, from, bytes);
   }
 
-  template <Element T>
+  template <Element T, Element Other = T>
   void stats(Table<Segment> const& table, ChunkStats* chunks, GradRecord* record) const {
-    launch_stats<T, TunedStatistics>(target_, TunedStatistics::on(target_.architecture), table,
-                                     chunks, record);
+    launch_stats<T, TunedStatistics, Other>(target_, TunedStatistics::on(target_.architecture),
+                                            table, chunks, record);
   }
 
   template <RowOp Op>

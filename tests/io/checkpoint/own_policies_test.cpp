@@ -5,6 +5,10 @@
 namespace test {
 namespace {
 
+/// Gradients have few bits, so that their sums over micro-batches are exact.
+template <keel::Element T>
+using Short = std::conditional_t<std::same_as<T, float>, half, T>;
+
 /// An engine of none but the user's policies, whose gradient is the weights that the model sees.
 template <keel::Element T>
 class OwnRun {
@@ -24,7 +28,7 @@ class OwnRun {
       std::vector<T> gradient;
       float const scale = engine.loss_scale();
       for (float const weight : rank_.read(pass.weights<T>("w"), size))
-        gradient.emplace_back(weight * scale);
+        gradient.emplace_back(Short<T>(weight) * scale);
       rank_.write(pass.grad<T>("w"), gradient);
       pass.finish(loss);
     }
@@ -66,7 +70,7 @@ std::vector<std::vector<float>> expected_own_arrays(int updates) {
   for (std::size_t i = 0; i < weights.size(); ++i) {
     weights[i] = stored(weights[i]);
     for (int update = 0; update < updates; ++update) {
-      float const momentum = 0.5F * momenta[i] + 0.5F * T(weights[i]);
+      float const momentum = 0.5F * momenta[i] + 0.5F * Short<T>(weights[i]);
       weights[i] = stored(weights[i] - (update % 2 == 0 ? 0.125F : 0.0625F) * momentum);
       momenta[i] = keel::bfloat16(momentum);
     }

@@ -63,6 +63,7 @@ struct StepSettings {
   std::vector<GroupSettings> groups;  ///< The one with the empty name is first.
   int rule_types = 1;
   StateFormat format;
+  bool borrows_state = false;  ///< Segments come with their masters and slots.
   Options options;
   std::string first_progress;  ///< The bytes of the `PolicyProgress` with which a run starts.
   std::string description;     ///< Of all but the rules, a line for each setting.

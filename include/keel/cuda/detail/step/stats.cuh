@@ -46,8 +46,9 @@ struct WholeBlock {
 template <class T>
 concept ChunkTeam = std::same_as<T, OneWarp> || std::same_as<T, WholeBlock>;
 
-/// How `stats_kernel` gets a chunk's statistics: by reading gradients that are `T` or `float`.
-template <Element T, ChunkTeam Warps, TuningOf<StatsTuning> Tuned>
+/// How `stats_kernel` gets a chunk's statistics: by reading gradients that are `T`, `Other` or
+/// `float`.
+template <Element T, ChunkTeam Warps, TuningOf<StatsTuning> Tuned, Element Other = T>
 struct ReadChunk {
   using Team = Warps;
   /// Blocks share chunks only in a small grid, so they can have more registers.
@@ -57,6 +58,10 @@ struct ReadChunk {
   __device__ KEEL_INLINE ChunkStats operator()(Segment const& segment, std::int64_t offset,
                                                int count) const {
     if (segment.grads == nullptr) return {};
+    if constexpr (!std::same_as<T, Other>) {
+      if (segment.grad_type == dtype_of<Other>)
+        return read(static_cast<Other const*>(segment.grads) + offset, count);
+    }
     return std::same_as<T, float> || segment.grad_type == DType::f32
                ? read(static_cast<float const*>(segment.grads) + offset, count)
                : read(static_cast<T const*>(segment.grads) + offset, count);
@@ -145,11 +150,11 @@ inline std::int64_t stats_blocks(LaunchTarget const& target, StatsTuning const& 
 }
 
 /// Only the fields of `tuning` that are not compiled may differ from `Tuned`'s.
-template <Element T, TuningOf<StatsTuning> Tuned>
+template <Element T, TuningOf<StatsTuning> Tuned, Element Other = T>
 void launch_stats(LaunchTarget const& target, StatsTuning const& tuning,
                   Table<Segment> const& table, ChunkStats* chunks, GradRecord* record) {
   auto const start = [&]<ChunkTeam Team>(Team /*team*/, std::int64_t blocks) {
-    launch("statistics", stats_kernel<ReadChunk<T, Team, Tuned>>,
+    launch("statistics", stats_kernel<ReadChunk<T, Team, Tuned, Other>>,
            {stats_blocks(target, tuning, blocks), tuning.threads}, target.stream, table, {}, chunks,
            record);
   };

@@ -178,6 +178,9 @@ class Step {
     }
   }
 
+  /// The host's copy of the table, for an owner that writes new addresses into the back end's.
+  [[nodiscard]] std::span<Segment> host_segments() { return layout_.segments.rows; }
+
   /// Until `note_masters_set`, these set every master. After it, only those of edited weights.
   void refresh_masters() { refresh(layout_.segments.table); }
   void refresh_master(Segment const& segment) { refresh(table_of(segment)); }

@@ -43,7 +43,7 @@ struct StepLayout : DecideArrays {
              "Master<float> void");
     }
     // Field by field, so that a prefetch past the end of a small tensor serves the next.
-    for (int slot = StateField::master; slot < max_slots; ++slot) {
+    for (int slot = StateField::master; slot < max_slots && !settings.borrows_state; ++slot) {
       std::size_t const start = arena.used();
       for (Segment& row : segments.rows) {
         settings.format.for_each_field(

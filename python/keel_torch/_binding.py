@@ -1,0 +1,215 @@
+"""An optimizer's parameters and state, as one native step knows them."""
+
+from collections.abc import Callable, Sequence
+from operator import is_
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from . import _core, _state, _tensors
+from ._ranks import Group
+from ._stepper import Stepper
+from ._tensors import layouts, local
+
+ParamGroup = dict[str, Any]
+RuleOf = Callable[[ParamGroup], tuple[Any, ...]]
+"""A group's arguments for `_core.Rule`, after the rate."""
+
+
+class _Entry(NamedTuple):
+    name: str
+    parameter: Tensor
+    group: int
+
+
+def _listed(optimizer: torch.optim.Optimizer) -> list[Any]:
+    """Every object that a binding depends on being the same one."""
+    groups, states = optimizer.param_groups, optimizer.state.values()
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    return [*groups, *parameters, *[value for state in states for value in state.values()]]
+
+
+class Binding:
+    """It lasts until a parameter gains state, or changes in more than its address."""
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        stepper: Stepper,
+        rule_of: RuleOf,
+        slot_names: Sequence[str],
+    ) -> None:
+        self._stepper, self._rule_of = stepper, rule_of
+        self._groups = [g for g in optimizer.param_groups if g["params"]]
+        entries = self._distinct(optimizer.param_groups)
+        numbers = [
+            i
+            for i, (_, parameter, _) in enumerate(entries)
+            if parameter.grad is not None or optimizer.state.get(parameter)
+        ]
+        members = [entries[i] for i in numbers]
+        self._names = [member.name for member in members]
+        self._parameters = [member.parameter for member in members]
+        self._others = [entries[i].parameter for i in sorted({*range(len(entries))} - {*numbers})]
+        self._sharded = any(isinstance(p, DTensor) for p in self._parameters)
+        weights = self._weights()
+        device = _tensors.common_device(zip(self._names, weights, strict=True))
+        self._layouts = layouts(weights)
+        self._addresses = [tensor.data_ptr() for tensor in weights]
+        self._rules = [self._arguments(group, device) for group in self._groups]
+        rules = [_core.Rule(*arguments) for arguments in self._rules]
+        self._slots = [rule.slots for rule in rules]
+        for rule in rules:
+            rule.validate()
+        for (name, parameter, _), held in zip(members, weights, strict=True):
+            self._check(name, parameter, held, optimizer.state.get(parameter, {}))
+        self._gradients(weights)
+
+        states = [optimizer.state[parameter] for parameter in self._parameters]
+        # SGD's state from PyTorch has no count, and only its first step differs from the rest.
+        counts = [
+            state.get("step", int(state.get("momentum_buffer") is not None)) for state in states
+        ]
+        kind = stepper.settings.state
+        arrays = [
+            _state.arrays_of(parameter, state, kind, slot_names[: self._slots[group]])
+            for (_, parameter, group), state in zip(members, states, strict=True)
+        ]
+        _state.lay_out([array for own in arrays for array in own if not _state.fits(array)])
+
+        ranks = Group(stepper.settings.process_group)
+        shards = [
+            _core.Shard(
+                number,
+                _tensors.DTYPES[held.dtype],
+                _tensors.shard_offset(parameter),
+                held.numel(),
+                _tensors.counts_in_norm(parameter, ranks.leader),
+                held.data_ptr(),
+                [local(array.state[array.key]).data_ptr() for array in own],
+            )
+            for number, parameter, held, own in zip(
+                numbers, self._parameters, weights, arrays, strict=True
+            )
+        ]
+        tensors = [_core.Tensor(name, p.numel(), group) for name, p, group in entries]
+        shapes = str([tuple(entry.parameter.shape) for entry in entries])
+        stepper.bind(device, ranks, rules, tensors, shards, shapes)
+
+        steps = stepper.view(stepper.native.steps_address(), len(entries), torch.int64)
+        for number, state, count in zip(numbers, states, counts, strict=True):
+            state["step"] = steps[number].fill_(int(count))
+        addresses = map(stepper.native.rate_address, range(len(rules)))
+        self._rates = [stepper.view(address, 1, torch.float64)[0] for address in addresses]
+        self._listed = _listed(optimizer)
+        self._sizes = [len(group["params"]) for group in optimizer.param_groups]
+
+    def step(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Takes a step and returns True, unless this binding is out of date."""
+        listed, weights = _listed(optimizer), self._weights()
+        current = (
+            len(listed) == len(self._listed)
+            and all(map(is_, listed, self._listed))
+            and self._sizes == [len(group["params"]) for group in optimizer.param_groups]
+            and all([parameter.grad is None for parameter in self._others])
+            and layouts(weights) == self._layouts
+        )
+        if not current:
+            return False
+        addresses = [tensor.data_ptr() for tensor in weights]
+        if addresses != self._addresses:
+            devices = {tensor.device for tensor in weights}
+            if devices != {self._stepper.device}:
+                return False
+        grads = self._gradients(weights)
+        with self._stepper.running():
+            if not self._follow_rules():
+                return False
+            if addresses != self._addresses:
+                self._stepper.native.move_weights(addresses)
+                self._addresses = addresses
+
+        written = self._parameters + weights if self._sharded else weights
+        if not self._sharded and not self._stepper.settings.rollback:
+            written = [w for w, grad in zip(weights, grads, strict=True) if grad is not None]
+        torch.autograd.graph.increment_version(written)
+        self._stepper.step([None if grad is None else grad.data_ptr() for grad in grads])
+        return True
+
+    @staticmethod
+    def _distinct(groups: Sequence[ParamGroup]) -> list[_Entry]:
+        """A tied weight takes part once, however often it is listed."""
+        names = iter(_tensors.parameter_names(groups))
+        entries: dict[int, _Entry] = {}
+        for number, group in enumerate(group for group in groups if group["params"]):
+            for parameter in group["params"]:
+                entries.setdefault(id(parameter), _Entry(next(names), parameter, number))
+        return list(entries.values())
+
+    def _check(self, name: str, parameter: Tensor, held: Tensor, state: dict[str, Any]) -> None:
+        kind = self._stepper.settings.state
+        if held.dtype == torch.float16 and kind != "fp32":
+            raise ValueError(
+                f"keel: '{name}' is fp16, which state={kind!r} cannot hold; use 'fp32'"
+            )
+        if not _tensors.is_dense(held):
+            raise ValueError(
+                f"keel: '{name}' has gaps or repeats in its memory (strides {held.stride()}); make "
+                "it contiguous"
+            )
+        for key in (*_state.MASTERS, *_state.SLOTS):
+            if state.get(key) is not None:
+                _state.check_shape(name, parameter, key, state[key])
+
+    def _weights(self) -> list[Tensor]:
+        return [local(p) for p in self._parameters] if self._sharded else self._parameters
+
+    def _gradients(self, weights: list[Tensor]) -> list[Tensor | None]:
+        """Each in its parameter's layout."""
+        grads = [parameter.grad for parameter in self._parameters]
+        if self._sharded:
+            for name, parameter, grad in zip(self._names, self._parameters, grads, strict=True):
+                if grad is not None:
+                    _tensors.check_placed_alike(name, parameter, grad)
+            grads = [local(grad) for grad in grads]
+        found = layouts(grads)
+        if found != self._layouts:
+            for i, grad in enumerate(grads):
+                if grad is not None and found[i] != self._layouts[i]:
+                    grads[i] = _conformed(self._names[i], weights[i], grad)
+        return grads
+
+    def _arguments(self, group: ParamGroup, device: torch.device) -> tuple[Any, ...]:
+        """A rate that is a tensor on the step's device is copied there, so that nothing waits."""
+        rate = group["lr"]
+        stays = isinstance(rate, Tensor) and rate.device == device
+        return (0.0 if stays else float(rate), *self._rule_of(group))
+
+    def _follow_rules(self) -> bool:
+        """False if a group now needs other slots."""
+        device = self._stepper.device
+        for i, group in enumerate(self._groups):
+            if (arguments := self._arguments(group, device)) != self._rules[i]:
+                rule = _core.Rule(*arguments)
+                if rule.slots != self._slots[i]:
+                    return False
+                self._stepper.native.set_rule(i, rule)
+                self._rules[i] = arguments
+            if isinstance(rate := group["lr"], Tensor) and rate.device == device:
+                self._rates[i].copy_(rate.reshape(()))
+                self._rules[i] = ()
+        return True
+
+
+def _conformed(name: str, weights: Tensor, grad: Tensor) -> Tensor:
+    if grad.layout is not torch.strided:
+        raise ValueError(
+            f"keel: '{name}' has a sparse gradient, which is not supported; build that layer with "
+            "sparse=False, or give it to torch.optim.SparseAdam"
+        )
+    ours, theirs = (f"{t.dtype} {list(t.shape)} on {t.device}" for t in (weights, grad))
+    if ours != theirs:
+        raise ValueError(f"keel: '{name}' is {ours}, but its gradient is {theirs}")
+    return grad if _tensors.same_order(grad, weights) else torch.empty_like(weights).copy_(grad)

@@ -1,0 +1,191 @@
+"""Drives a native step: its memory, its stream, the exchange between ranks, and its progress."""
+
+import json
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib import import_module
+
+import torch
+from torch import Tensor
+
+from . import _core
+from ._evidence import Evidence
+from ._ranks import Group
+from ._settings import Settings
+from .report import Report, TrainingError, make_report
+
+_PROGRESS_VERSION = 1
+_MOST_PROGRESS_BYTES = 1 << 16
+
+
+class Stepper:
+    """It starts with no tensors, so that it has a loss scale before there is any gradient."""
+
+    def __init__(self, settings: Settings, evidence: Evidence) -> None:
+        self.settings = settings
+        self.evidence = evidence
+        self._native_settings = settings.native()
+        self._agreed = ""
+        self._skips = 0
+        self._loaded = False
+        rules = [_core.Rule(0.0, _core.RuleKind.unscale)]
+        self._start(torch.device("cpu"), Group(False), rules, [], [])
+
+    def bind(
+        self,
+        device: torch.device,
+        group: Group,
+        rules: Sequence[_core.Rule],
+        tensors: Sequence[_core.Tensor],
+        shards: Sequence[_core.Shard],
+        model: str,
+    ) -> None:
+        """Goes on with other tensors. `model` describes what all ranks must have alike."""
+        text = f"{model} {self.settings.state} {self.settings.seed} {self.native.describe()}"
+        if group.world > 1 and text != self._agreed:
+            group.require_agreement(text)
+            self._agreed = text
+        earlier, _held = self.native, self._memory
+        self._start(device, group, rules, tensors, shards)
+        with self.running():
+            self.native.continue_from(earlier)
+
+    def step(self, grads: Sequence[int | None]) -> None:
+        """Takes the gradients' addresses. Raises once it is known that the run has ended."""
+        loss, place = (
+            None if known is None else known.to(self.device, non_blocking=known.is_cpu)
+            for known in (self.evidence.loss, self.evidence.place())
+        )
+        with self.running():
+            self.native.measure(grads, *(0 if t is None else t.data_ptr() for t in (loss, place)))
+            if self.group.world > 1:
+                self.group.all_gather(self._records, self._own_record)
+            ended, skips = self.native.finish()
+        self._loaded = False
+        skipped, self._skips = skips > self._skips, max(skips, self._skips)
+        for listener in self.evidence.after_step:
+            listener(skipped)
+        if ended:
+            self.report()
+
+    def report(self) -> Report:
+        """Waits. Raises if the run has ended."""
+        with self.running():
+            result, place = self.native.result()
+        # Another rank may watch more than this one does.
+        module = self.evidence.modules[place // 2 :][:1] or [f"module {place // 2}"]
+        report = make_report(result.fields(module[0] if place >= 0 else ""), place % 2 == 1)
+        if report.fatal:
+            raise TrainingError(report)
+        if self._loaded and report.attempts > 0:
+            line = f"no step since the state after step {report.attempts} was loaded"
+            return replace(report, line=line, explanation=line)
+        return report
+
+    def clear_error(self) -> None:
+        with self.running():
+            self.native.clear_error()
+
+    def counters(self) -> dict[str, str]:
+        with self.running():
+            return self.native.counters()
+
+    def load(self, counters: dict[str, str], quiet: bool = False) -> None:
+        """Changes nothing if it refuses them."""
+        with self.running():
+            notes = self.native.load(counters)
+        self._skips, self._loaded = int(counters.get("run.skips", 0)), True
+        for note in () if quiet else notes:
+            warnings.warn(f"keel: {note}", stacklevel=3)
+
+    def load_scale(self, counters: dict[str, str]) -> None:
+        with self.running():
+            self.native.load_scale(counters)
+
+    def view(self, address: int, count: int, dtype: torch.dtype) -> Tensor:
+        """A tensor on part of the step's own memory."""
+        for block in self._memory:
+            if 0 <= (start := address - block.data_ptr()) < len(block):
+                return block[start : start + count * dtype.itemsize].view(dtype)
+        return torch.empty(0, dtype=dtype, device=self.device)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Native calls inside it use PyTorch's threads, or its current stream."""
+        with _running(self._kernels, self.device):
+            yield
+
+    def _start(
+        self,
+        device: torch.device,
+        group: Group,
+        rules: Sequence[_core.Rule],
+        tensors: Sequence[_core.Tensor],
+        shards: Sequence[_core.Shard],
+    ) -> None:
+        memory: list[Tensor] = []
+
+        def allocate(size: int) -> int:
+            with torch.inference_mode(False):
+                memory.append(torch.empty(size, dtype=torch.uint8, device=device))
+            return memory[-1].data_ptr()
+
+        kernels = _kernels_for(device)
+        with _running(kernels, device):
+            settings, rank, world = self._native_settings, group.rank, group.world
+            native = _core.Step(kernels, allocate, settings, rules, tensors, shards, rank, world)
+        self.native, self.device, self.group = native, device, group
+        self._kernels, self._memory = kernels, memory
+        self.scale = self.view(native.loss_scale_address(), 1, torch.float32)[0]
+        if world > 1:
+            size = _core.RECORD_BYTES
+            self._own_record = self.view(native.own_record_address(), size, torch.uint8)
+            self._records = self.view(native.all_records_address(), world * size, torch.uint8)
+
+
+@contextmanager
+def _running(kernels: _core.Kernels, device: torch.device) -> Iterator[None]:
+    if device.type == "cpu":
+        kernels.run_on(torch.get_num_threads())
+        yield
+    else:
+        with torch.cuda.device(device):
+            kernels.run_on(torch.cuda.current_stream().cuda_stream)
+            yield
+
+
+def _kernels_for(device: torch.device) -> _core.Kernels:
+    if device.type == "cpu":
+        return _core.kernels()
+    try:
+        cuda = import_module("._cuda", __package__)
+    except ModuleNotFoundError as error:
+        raise RuntimeError(
+            f"keel: the parameters are on {device}, but keel-torch was built where there was no "
+            "nvcc; put the CUDA Toolkit's on PATH, and install keel-torch again"
+        ) from error
+    with torch.cuda.device(device):
+        kernels: _core.Kernels = cuda.kernels()
+    return kernels
+
+
+def progress_text(counters: dict[str, str]) -> str:
+    """One string, because `torch.distributed.checkpoint` loads only the keys that it expects."""
+    return json.dumps({"version": _PROGRESS_VERSION, "counters": counters})
+
+
+def read_progress(text: object) -> dict[str, str]:
+    try:
+        if not isinstance(text, str) or len(text) > _MOST_PROGRESS_BYTES:
+            raise TypeError
+        saved = json.loads(text)
+        if saved["version"] == _PROGRESS_VERSION:
+            return {name: str(value) for name, value in saved["counters"].items()}
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise ValueError(f"keel: the saved progress is damaged: {text!r:.80}") from error
+    raise ValueError(
+        f"keel: the saved progress has version {saved['version']!r}, but this keel reads "
+        f"{_PROGRESS_VERSION}; upgrade keel-torch"
+    )

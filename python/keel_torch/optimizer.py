@@ -1,0 +1,198 @@
+"""What keel's optimizers share."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar, overload
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from . import _core, _loading, _state
+from ._binding import Binding, ParamGroup
+from ._evidence import Evidence
+from ._settings import Options, Settings
+from ._stepper import Stepper, progress_text, read_progress
+from .report import Report, TrainingError
+
+_Loss = TypeVar("_Loss")
+_PROGRESS = "keel_progress"
+
+
+class Optimizer(torch.optim.Optimizer):
+    """A step that unscales, checks, clips and updates, for all parameters or for none.
+
+    Besides PyTorch's arguments, each optimizer takes:
+
+    - `max_grad_norm`: clips the norm of all gradients together.
+    - `loss_scale`: "dynamic", "headroom", a number, a `DynamicScale` or a `HeadroomScale`.
+    - `guards`: True for a `SpikeGuard` and a `DivergenceGuard`, or the ones wanted.
+    - `rollback`: True or a `Rollback`. It turns the `DivergenceGuard` on.
+    - `state`: "fp32", or for bf16 weights the smaller "remainder" or "stochastic".
+    - `seed`: of "stochastic".
+    - `skip_budget`: the run ends with a `TrainingError` at so many skips in a row.
+    - `process_group`: the ranks that share the verdict. None for all, and False for this one alone.
+    """
+
+    _slot_names: ClassVar[tuple[str, ...]]
+    _saved_keys: ClassVar[tuple[str, ...]]
+    """The settings that show a saved group to be this rule's."""
+
+    def __init__(self, params: ParamsT, defaults: dict[str, Any], options: Options) -> None:
+        self._begin(Settings.of(options))
+        self._check_group(defaults)
+        super().__init__(params, defaults)
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """Keeps the loss for the step's verdict, and returns it times the loss scale."""
+        with torch.no_grad():
+            self._stepper.evidence.add_loss(loss)
+        if self._stepper.settings.loss_scale is None:
+            return loss
+        return loss * self._stepper.scale.to(loss.device, non_blocking=loss.is_cuda)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def backward(self, loss: Tensor, **arguments: Any) -> None:
+        """`scale(loss).backward(**arguments)`. It may be called several times a step."""
+        self.scale(loss).backward(**arguments)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
+        """Takes a step, or skips it whole. On CUDA it does not wait.
+
+        Raises `TrainingError` once the run has ended, which on CUDA may show some steps later.
+        """
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        evidence = self._stepper.evidence
+        with torch.inference_mode(False), torch.no_grad():
+            if evidence.loss is None and self._stepper.settings.loss_scale is not None:
+                # That is how torch.distributed.checkpoint has an optimizer make its state.
+                if all(group["lr"] == 0 for group in self.param_groups):
+                    self._bind()
+                    return loss
+                self._refuse_unscaled_gradients()
+            if evidence.loss is None and isinstance(loss, Tensor):
+                evidence.add_loss(loss)
+            try:
+                if self._binding is None or not self._binding.step(self):
+                    self._bind().step(self)
+            except TrainingError:
+                evidence.clear()
+                raise
+            evidence.clear()
+        return loss
+
+    def report(self) -> Report:
+        """Waits for the last step. Raises `TrainingError` if the run has ended."""
+        return self._stepper.report()
+
+    def clear_error(self) -> None:
+        """Lets the run go on after a `TrainingError`, with a fresh skip budget."""
+        self._stepper.clear_error()
+
+    def get_scale(self) -> float:
+        """The scale of the next loss. Waits."""
+        return float(self._stepper.scale)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Also forgets the losses that made those gradients."""
+        super().zero_grad(set_to_none)
+        if self._stepper.evidence.loss is not None:
+            self._stepper.evidence.clear()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            self._check_group({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        """PyTorch's, with masters, and with the scale and the counters in the first group."""
+
+        def plain_steps(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+            for key, state in saved["state"].items():
+                if isinstance(state.get("step"), Tensor):
+                    saved["state"][key] = {**state, "step": state["step"].to("cpu", torch.float64)}
+
+        # torch.distributed.checkpoint keeps only keys that the live groups have.
+        self.param_groups[0][_PROGRESS] = progress_text(self._stepper.counters())
+        with self.register_state_dict_post_hook(plain_steps, prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes keel's or PyTorch's, and changes nothing if it refuses. keel's keywords stay."""
+        arrays: list[Any] = []
+        states: dict[Tensor, dict[str, Any]] = {}
+
+        # PyTorch would cast the state to its parameters' types, so it is shown none.
+        def take(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            groups = _loading.groups_of(self, saved, self._saved_keys)
+            for group in groups:
+                self._check_group(group)
+            kind = self._stepper.settings.state
+            _loading.read_state(self, saved, self._slot_names, kind, states, arrays)
+            if (progress := groups[0].get(_PROGRESS)) is not None:
+                self._stepper.load(read_progress(progress))
+            return {"state": {}, "param_groups": groups}
+
+        def give(_: torch.optim.Optimizer) -> None:
+            self._binding = None
+            self._stepper.evidence.clear()
+            _state.lay_out(arrays)
+            self.state = defaultdict(dict, states)
+
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            self.register_load_state_dict_pre_hook(take),
+            self.register_load_state_dict_post_hook(give, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        settings = self._stepper.settings.without_group()
+        return {**super().__getstate__(), "keel": (settings, self._stepper.counters())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({key: value for key, value in state.items() if key != "keel"})
+        if "keel" in state:
+            self._begin(state["keel"][0])
+            self._stepper.load(state["keel"][1], quiet=True)
+
+    def _begin(self, settings: Settings, evidence: Evidence | None = None) -> None:
+        self._stepper = Stepper(settings, evidence or Evidence())
+        self._binding: Binding | None = None
+
+    def _change_settings(self, settings: Settings) -> None:
+        counters = self._stepper.counters()
+        self._begin(settings, self._stepper.evidence)
+        self._stepper.load(counters, quiet=True)
+
+    def _bind(self) -> Binding:
+        self._binding = None
+        self._binding = Binding(self, self._stepper, self._rule_of, self._slot_names)
+        return self._binding
+
+    def _refuse_unscaled_gradients(self) -> None:
+        if any(p.grad is not None for group in self.param_groups for p in group["params"]):
+            raise RuntimeError(
+                f"keel: loss_scale is {self._stepper.settings.loss_scale!r}, but no loss has been "
+                "scaled for this step; call optimizer.backward(loss) in place of loss.backward()"
+            )
+
+    @classmethod
+    def _check_group(cls, group: ParamGroup) -> None:
+        for name in Options.__annotations__.keys() & group.keys():
+            raise ValueError(f"keel: {name} is the whole optimizer's, so a group cannot have it")
+        if isinstance(group["lr"], Tensor) and group["lr"].numel() != 1:
+            raise ValueError(f"keel: lr must be one number, but has {group['lr'].numel()}")
+        _core.Rule(float(group["lr"]), *cls._rule_of(group)).validate()
+
+    @classmethod
+    def _rule_of(cls, group: ParamGroup) -> tuple[Any, ...]:
+        raise NotImplementedError

@@ -1,0 +1,120 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include <keel/policy/recovery.hpp>
+#include <keel/train/detail/step/step_layout.hpp>
+
+#include "borrowed.hpp"
+
+// What Python says of a run, and the tables that follow from it.
+namespace keel::python {
+
+struct Settings {
+  std::variant<std::monostate, double, DynamicScale, HeadroomScale> loss_scale;
+  std::optional<double> max_grad_norm;
+  std::optional<SpikeGuard> spikes;
+  std::optional<DivergenceGuard> divergence;
+  std::optional<Rollback> rollback;
+  std::int64_t skip_budget;
+  StateKind state;
+  std::int64_t seed;
+
+  [[nodiscard]] Policies policies() const {
+    Policies all{};
+    if (auto const* value = std::get_if<double>(&loss_scale)) all.scale = StaticScale{*value};
+    if (auto const* policy = std::get_if<DynamicScale>(&loss_scale)) all.scale = *policy;
+    if (auto const* policy = std::get_if<HeadroomScale>(&loss_scale)) all.scale = *policy;
+    if (max_grad_norm) all.clip = ClipNorm{*max_grad_norm};
+    all.detector = Guards({spikes.has_value(), spikes.value_or(SpikeGuard{})},
+                          {divergence.has_value(), divergence.value_or(DivergenceGuard{})});
+    return all;
+  }
+
+  [[nodiscard]] StochasticState stochastic() const { return {seed, RandomBits::quadratic}; }
+
+  [[nodiscard]] detail::StateFormat format() const {
+    using detail::StateFormat;
+    if (state == StateKind::fp32) return StateFormat::of<Fp32State, bfloat16, true>();
+    if (state == StateKind::remainder) return StateFormat::of<RemainderState, bfloat16, false>();
+    return StateFormat::of<StochasticState, bfloat16, false>();
+  }
+};
+
+/// A parameter, as all ranks know it.
+struct Tensor {
+  std::string name;
+  std::int64_t count;
+  std::size_t group;
+};
+
+/// This rank's part of a parameter that has state.
+struct Shard {
+  std::size_t tensor;
+  DType dtype;
+  std::int64_t offset;
+  std::int64_t count;
+  bool in_norm;  ///< False for a replica that another rank counts.
+  std::uintptr_t weights;
+  std::vector<std::uintptr_t> state;  ///< The master, if there is one, and then the slots.
+};
+
+inline std::string group_name(std::size_t group) { return group > 0 ? detail::concat(group) : ""; }
+
+inline Parameters<float> declare(std::vector<Tensor> const& tensors) {
+  Parameters<float> list;
+  for (Tensor const& tensor : tensors)
+    list.declare(tensor.name, tensor.count, {.group = group_name(tensor.group)});
+  return list;
+}
+
+/// Refuses shards that do not fit their tensors or the state, or that share memory.
+inline std::vector<detail::Segment> segments_of(std::vector<Shard> const& shards,
+                                                std::vector<Tensor> const& tensors,
+                                                detail::TensorList const& list,
+                                                std::vector<AnyRule> const& rules,
+                                                Settings const& settings) {
+  using detail::concat, detail::refuse;
+  detail::StateFormat const format = settings.format();
+  detail::RegionSet written;
+  std::vector<detail::Segment> rows;
+  for (Shard const& shard : shards) {
+    Tensor const& tensor = tensors.at(shard.tensor);
+    AnyRule const& rule = rules.at(tensor.group);
+    if (shard.offset < 0 || shard.count > tensor.count - shard.offset)
+      refuse("'", tensor.name, "' has ", tensor.count, " elements, but its shard ends at ",
+             shard.offset + shard.count);
+    if (shard.dtype == DType::f16 &&
+        (settings.state != StateKind::fp32 || rule.kind == RuleKind::unscale))
+      refuse("'", tensor.name, "' is fp16, which needs an fp32 master");
+
+    detail::Segment& row = rows.emplace_back();
+    row.count = shard.count;
+    row.origin = list.all()[shard.tensor].origin + shard.offset;
+    row.tensor = static_cast<std::int32_t>(shard.tensor);
+    row.weight_type = row.grad_type = row.source_type = shard.dtype;
+    row.in_norm = shard.in_norm;
+    if (rule.kind == RuleKind::unscale) continue;
+
+    auto const claim = [&](char const* what, std::uintptr_t address, DType dtype) {
+      detail::Region const region{concat("the ", what, " of '", tensor.name, "'"),
+                                  at_address(address), shard.count, dtype};
+      region.check();
+      written.insert(region);
+      return at_address(address);
+    };
+    row.weights = claim("weight array", shard.weights, shard.dtype);
+    std::size_t next = 0;
+    format.for_each_field(shard.dtype, rule.slots_used(), [&](detail::StateField field) {
+      field.array_of(row) = claim(field.name(), shard.state.at(next++), field.type);
+    });
+  }
+  return rows;
+}
+
+}  // namespace keel::python

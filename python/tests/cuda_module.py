@@ -1,0 +1,177 @@
+"""The CUDA module beside the CPU's, on raw pointers. PyTorch needs no device for it.
+
+With no argument it compares their bits. Given a simulator's launcher, it holds a step to its
+counts of launches, waits and allocations.
+"""
+
+import ctypes
+import json
+import math
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from keel_torch import _core, _cuda
+from keel_torch._tensors import DTYPES
+
+Kind = _core.RuleKind
+runtime = ctypes.CDLL(_cuda.__file__)  # Finds the CUDA runtime that the module uses.
+
+
+def cuda(name, *arguments):
+    words = [ctypes.c_size_t(a) if isinstance(a, int) else a for a in arguments]
+    status = getattr(runtime, f"cuda{name}")(*words)
+    assert status == 0, f"cuda{name} gave {status}"
+
+
+def made(name, *arguments):
+    handle = ctypes.c_void_p()
+    cuda(name, ctypes.byref(handle), *arguments)
+    return handle.value or 0
+
+
+class Run:
+    """One rank's step, with copies of the same tensors on either back end."""
+
+    def __init__(self, on_cuda, rule, state, types, sizes, rank=0, world=1, **settings):
+        self.on_cuda, self.held = on_cuda, []
+        self.kernels = (_cuda if on_cuda else _core).kernels()
+        self.use_new_stream()
+        torch.manual_seed(1)
+        self.tensors = [torch.randn(n).to(types[i % len(types)]) for i, n in enumerate(sizes)]
+        self.arrays, shards = [], []
+        for i, weights in enumerate(self.tensors):
+            own = [weights]
+            if weights.dtype != torch.float32 and state != "stochastic":
+                own.append(weights.float() if state == "fp32" else weights * 0)
+            slot = torch.bfloat16 if state == "stochastic" else torch.float32
+            own += [torch.zeros_like(weights, dtype=slot)] * rule.slots
+            placed = [self.place(array) for array in own]
+            self.arrays += zip(placed, own, strict=True)
+            dtype = DTYPES[weights.dtype]
+            shards.append(_core.Shard(i, dtype, 0, len(weights), True, placed[0], placed[1:]))
+        scale = _core.DynamicScale(initial=8, window=2)
+        settings = _core.Settings(scale, 1.0, state=_core.StateKind[state], **settings)
+        listed = [_core.Tensor(f"w{i}", size, 0) for i, size in enumerate(sizes)]
+        self.step = _core.Step(
+            self.kernels, self.allocate, settings, [rule], listed, shards, rank, world
+        )
+
+    def use_new_stream(self):
+        if self.on_cuda:
+            cuda("DeviceSynchronize")
+            self.stream = made("StreamCreateWithFlags", 1)
+            self.kernels.run_on(self.stream)
+
+    def allocate(self, size):
+        if self.on_cuda:
+            return made("Malloc", size)
+        self.held.append(torch.empty(size, dtype=torch.uint8))
+        return self.held[-1].data_ptr()
+
+    def copy(self, to, source, size):
+        if self.on_cuda and size > 0:
+            cuda("DeviceSynchronize")
+            cuda("Memcpy", to, source, size, 4)
+            cuda("DeviceSynchronize")
+        elif size > 0:
+            ctypes.memmove(to, source, size)
+
+    def place(self, tensor):
+        address = self.allocate(tensor.nbytes)
+        self.copy(address, tensor.data_ptr(), tensor.nbytes)
+        return address
+
+    def inputs(self, seed, spoil=False):
+        """New addresses each time, as after `zero_grad`. One tensor has no gradient."""
+        torch.manual_seed(seed)
+        grads = [torch.randn_like(weights) for weights in self.tensors]
+        grads[0][3] = math.inf if spoil else 1
+        placed = [None if i == 1 + seed % 2 else self.place(g) for i, g in enumerate(grads)]
+        self.grads = [pair for pair in zip(placed, grads, strict=True) if pair[0] is not None]
+        return placed, self.place(torch.tensor(2.0)), self.place(torch.tensor(5))
+
+    def outcome(self):
+        result, place = self.step.result()
+        arrays = []
+        for address, like in self.arrays + self.grads:
+            arrays.append(torch.empty(like.nbytes, dtype=torch.uint8))
+            self.copy(arrays[-1].data_ptr(), address, like.nbytes)
+        return repr(result.fields("")), place, torch.cat(arrays).tolist()
+
+
+def history(on_cuda, *arguments, world=1, **settings):
+    runs = [Run(on_cuda, *arguments, rank, world, **settings) for rank in range(world)]
+    outcomes = []
+    for number in range(4):
+        for rank, run in enumerate(runs):
+            run.use_new_stream()
+            run.copy(run.arrays[0][0], run.place(torch.zeros(1)), 4)  # The user edits a weight.
+            run.step.measure(*run.inputs(number + 9 * rank, number == 2 and rank == world - 1))
+        for run in runs if world > 1 else ():
+            for rank, other in enumerate(runs):
+                to = run.step.all_records_address() + rank * _core.RECORD_BYTES
+                run.copy(to, other.step.own_record_address(), _core.RECORD_BYTES)
+        for run in runs:
+            run.step.finish()
+            outcomes.append(run.outcome())
+    return outcomes
+
+
+def compare_bits():
+    every, bf16 = list(DTYPES)[::-1], [torch.bfloat16, torch.float32]
+    adamw, sizes = _core.Rule(0.01, Kind.adamw, 0.9, 0.99, 1e-8, 0.1), [4097, 600, 513, 0, 7, 300]
+    adam = _core.Rule(0.01, Kind.adam, 0.9, 0.99, 1e-8, 0.1, maximize=True)
+    cases = [
+        (adamw, "fp32", every, {}),
+        (adamw, "remainder", bf16, dict(world=2)),
+        (adamw, "stochastic", bf16, dict(rollback=_core.Rollback(skips=1, every=1))),
+        (adam, "fp32", every, dict(spikes=_core.SpikeGuard(), divergence=_core.DivergenceGuard())),
+        (_core.Rule(0.01, Kind.sgd, 0.9, 0.5), "remainder", bf16, {}),
+        (_core.Rule(0.01, Kind.lion, 0.9, 0.99), "stochastic", bf16, {}),
+        (_core.Rule(0.0, Kind.unscale), "fp32", bf16, {}),
+    ]
+    for rule, state, types, settings in cases:
+        ours, cpus = (history(on, rule, state, types, sizes, **settings) for on in (True, False))
+        assert ours == cpus, f"the back ends differ under {state} state and {settings}"
+        assert "'updates': 3, 'skips': 1" in ours[-1][0], ours[-1][0]
+    print(f"{len(cases)} runs have the CPU's bits")
+
+
+def counted_steps():
+    """Two steps whose gradients have moved, of which the first learns that the run has ended."""
+    rule = _core.Rule(0.01, Kind.adamw, 0.9, 0.99, 1e-8)
+    run = Run(True, rule, "fp32", [torch.bfloat16], [8] * 500, skip_budget=1)
+    first, second, third = (run.inputs(seed, spoil=True) for seed in range(3))
+    run.step.measure(*first)
+    assert run.step.finish() == (False, 0)
+    cuda("DeviceSynchronize")
+    cuda("ProfilerStart")
+    for inputs in (second, third):
+        run.step.measure(*inputs)
+        known = run.step.finish()
+        assert known == (True, 1) or inputs is third
+    cuda("ProfilerStop")
+    cuda("DeviceSynchronize")
+
+
+def check_counts(simulator):
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "counts.json")
+        command = [simulator, "--report", report, sys.executable, __file__, "--counted"]
+        subprocess.run(command, check=True)
+        counts = json.loads(report.read_text())["ranges"]["profiler"]
+    found = {key: counts[key] for key in ("launches", "host_syncs", "allocations")}
+    assert found == {"launches": 8, "host_syncs": 0, "allocations": 0}, found
+    print("Two steps of 500 moved gradients:", found)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["--counted"]:
+        counted_steps()
+    elif sys.argv[1:]:
+        check_counts(sys.argv[1])
+    else:
+        compare_bits()

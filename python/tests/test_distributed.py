@@ -1,0 +1,161 @@
+"""DDP and FSDP2 on gloo ranks."""
+
+import math
+
+import keel_torch
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from support import assert_equal, loss_of, mlp, on_ranks, weights
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+MODES = ("ddp", "fsdp", "offload", "hybrid")
+
+
+def start(mode, dtype=torch.float32, **settings):
+    """On three ranks, one has no part of the last layer."""
+    model = mlp(dtype, "cpu")
+    if mode == "ddp":
+        model = DistributedDataParallel(model)
+    elif mode is not None:
+        world = dist.get_world_size()
+        shape, names = ((world, 1), ("copies", "shards")) if mode == "hybrid" else ((world,), None)
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
+        offload = CPUOffloadPolicy(pin_memory=False) if mode == "offload" else OffloadPolicy()
+        for module in (model[0], model):
+            fully_shard(module, mesh=mesh, offload_policy=offload)
+    scale = keel_torch.DynamicScale(initial=64, window=3)
+    settings = dict(lr=0.01, max_grad_norm=0.5, loss_scale=scale) | settings
+    return model, keel_torch.AdamW(getattr(model, "module", model).named_parameters(), **settings)
+
+
+def own_loss(model, step):
+    alone = not dist.is_initialized()
+    rank, world = (0, 1) if alone else (dist.get_rank(), dist.get_world_size())
+    return loss_of(model, step, slice(rank, None, world))
+
+
+def step(model, optimizer, number, factor=1.0, spoil=False):
+    optimizer.backward(own_loss(model, number) * factor)
+    if spoil:
+        grad = next(model.parameters()).grad
+        (grad.to_local() if isinstance(grad, DTensor) else grad)[0, 2] = math.inf
+    optimizer.step()
+    optimizer.zero_grad()
+    return optimizer.report()
+
+
+def whole(tensors):
+    return [t.full_tensor() if isinstance(t, DTensor) else t for t in tensors]
+
+
+def faulty_run(mode):
+    model, optimizer = start(mode)
+    last = mode is None or dist.get_rank() == dist.get_world_size() - 1
+    reports = [step(model, optimizer, i) for i in range(2)]
+    reports.append(step(model, optimizer, 9, spoil=last))
+    reports.append(step(model, optimizer, 9, factor=math.nan if last else 1.0))
+    reports += [step(model, optimizer, i) for i in range(2, 4)]
+    return reports, whole(weights(model))
+
+
+def spread_fault(watched):
+    """DDP gives every rank the NaN that the last one's backward pass makes."""
+    model, optimizer = start("ddp")
+    if dist.get_rank() == dist.get_world_size() - 1:
+        model.module[1].register_full_backward_hook(lambda _, g, __: (g[0] * math.nan,))
+    if watched:
+        keel_torch.watch(model.module, optimizer)
+    report = step(model, optimizer, 0)
+    return report.cause, report.rank, report.probe
+
+
+def scaled_step():
+    model, _ = start("fsdp")
+    optimizer, scaler = torch.optim.SGD(model.parameters()), keel_torch.GradScaler()
+    scaler.scale(own_loss(model, 0)).backward()
+    scaler.step(optimizer)
+    return scaler.report().grad_norm
+
+
+def disagreement():
+    with pytest.raises(ValueError, match="rank 1 has other parameter shapes or keel settings"):
+        step(*start(None, max_grad_norm=1 + dist.get_rank()), 0)
+    return step(*start(None, process_group=False), 0, spoil=dist.get_rank() == 1).applied
+
+
+def all_checks():
+    runs = {mode: faulty_run(mode) for mode in MODES}
+    return runs, [spread_fault(False), spread_fault(True)], scaled_step(), disagreement()
+
+
+@pytest.mark.parametrize("world", [2, 3])
+def test_ranks_share_one_norm_and_one_verdict(world, tmp_path):
+    expected, final = faulty_run(None)
+    results = on_ranks(world, all_checks, tmp_path)
+    for rank, (runs, spread, scaled_norm, applied_alone) in enumerate(results):
+        for mode, (reports, ends) in runs.items():
+            assert list(map(repr, reports)) == list(map(repr, results[0][0][mode][0]))
+            torch.testing.assert_close(ends, final)
+            for ours, alone in zip(reports, expected, strict=True):
+                assert (ours.cause, ours.next_loss_scale) == (alone.cause, alone.next_loss_scale)
+                assert ours.rank == (None if ours.applied else world - 1)
+                assert not ours.applied or ours.grad_norm == pytest.approx(alone.grad_norm)
+            row = 0 if mode in ("ddp", "hybrid") else -(-67 // world) * (world - 1)
+            assert (reports[2].tensor, reports[2].index) == ("0.weight", 5 * row + 2)
+        assert spread == [("scale_too_high", None, None), ("scale_too_high", world - 1, "0")]
+        assert scaled_norm == pytest.approx(expected[0].grad_norm)
+        assert applied_alone == (rank != 1)
+
+
+def saved_state(model, optimizer):
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+
+def snapshot(optimizer):
+    states = [dict(zip(s, whole(s.values()), strict=True)) for s in optimizer.state.values()]
+    return [{key: value.clone() for key, value in state.items()} for state in states]
+
+
+def resumable_runs(folder, resume):
+    results = []
+    for i, (mode, dtype) in enumerate(RESUMED):
+        model, optimizer = start(mode, dtype)
+        if resume:
+            state = saved_state(model, optimizer)
+            dcp.load(state, checkpoint_id=folder / str(i))
+            set_state_dict(
+                model,
+                optimizer,
+                model_state_dict=state["model"],
+                optim_state_dict=state["optimizer"],
+            )
+        else:
+            for number in range(4):
+                step(model, optimizer, number)
+            dcp.save(saved_state(model, optimizer), checkpoint_id=folder / str(i))
+        at_save = snapshot(optimizer)
+        reports = [step(model, optimizer, number) for number in range(4, 7)]
+        counters = [(report.updates, report.next_loss_scale) for report in reports]
+        results.append((at_save, counters, whole(weights(model))))
+    return results
+
+
+RESUMED = [("ddp", torch.float32), ("offload", torch.float32), ("fsdp", torch.bfloat16)]
+
+
+@pytest.mark.parametrize("worlds", [(2, 3), (3, 2)])
+def test_a_checkpoint_resumes_on_another_world_size(worlds, tmp_path):
+    unbroken = on_ranks(worlds[0], resumable_runs, tmp_path, tmp_path, False)[0]
+    resumed = on_ranks(worlds[1], resumable_runs, tmp_path, tmp_path, True)[-1]
+    for ours, theirs in zip(resumed, unbroken, strict=True):
+        assert_equal(ours[0], theirs[0])
+        assert ours[1] == theirs[1] == [(5, 128), (6, 256), (7, 256)]
+        if ours[2][0].dtype == torch.float32:
+            torch.testing.assert_close(ours[2], theirs[2])
+    assert "master" in resumed[2][0][0]
