@@ -6,7 +6,7 @@ from typing import Any
 
 import keel_torch
 import torch
-from harness import keep_freed_memory, race, speedup
+from harness import Work, keep_freed_memory, race, speedup
 from transformers import AutoModelForSeq2SeqLM
 
 
@@ -29,11 +29,14 @@ def main() -> None:
             opt.step()
             opt.zero_grad()
 
-        def watched() -> None:
-            with keel_torch.watch(model, opt):
-                step()
-
-        times = race({"plain": step, "watched": watched}, options.rounds, device)
+        watches: list[keel_torch.Watch] = []
+        rivals: dict[str, Work] = {
+            "plain": step,
+            "start": lambda: watches.append(keel_torch.watch(model, opt)),
+            "watched": step,
+            "stop": lambda: watches.pop().remove(),
+        }
+        times = race(rivals, options.rounds, device)
         cost, plain = (
             speedup(times["plain"], times["watched"]) - 1,
             statistics.median(times["plain"]),

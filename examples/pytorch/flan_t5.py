@@ -15,6 +15,7 @@ import keel_torch
 import torch
 from cpu_fp16 import QuickProducts
 from matplotlib.figure import Figure
+from torch.func import functional_call
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 MODEL = "google/flan-t5-small"
@@ -47,13 +48,20 @@ def make_batches(count: int, size: int = 8) -> list[Any]:
     return batches
 
 
-def with_pytorch(batches: list[Any], fp16: bool) -> Curve:
+def rounded_weights(model: Any) -> dict[str, Any]:
+    return {name: w + (w.half().float() - w).detach() for name, w in model.named_parameters()}
+
+
+def with_pytorch(batches: list[Any], fp16: bool, rounded: bool = False) -> Curve:
+    """With `rounded`, passes read weights that are rounded to fp16, as a half model's are."""
     model, curve = load_model(), Curve()
     opt = torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
     scaler = torch.amp.GradScaler(DEVICE, enabled=fp16)
     for batch in batches:
         with torch.autocast(DEVICE, torch.float16, enabled=fp16):
-            loss = model(**batch).loss
+            loss = functional_call(
+                model, rounded_weights(model) if rounded else {}, (), {**batch}
+            ).loss
         scaler.scale(loss).backward()
         scaler.unscale_(opt)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -67,17 +75,13 @@ def with_pytorch(batches: list[Any], fp16: bool) -> Curve:
 
 def diagnose(batch: Any) -> None:
     model = load_model()
-    # [step]
     opt = keel_torch.AdamW(model.named_parameters(), lr=RATE, max_grad_norm=1, loss_scale="dynamic")
-    keel_torch.watch(model, opt)  # Optional: reports then name the module at fault.
-
+    keel_torch.watch(model, opt)
     with torch.autocast(DEVICE, torch.float16):
         loss = model(**batch).loss
     opt.backward(loss)
     opt.step()
-    opt.zero_grad()
     print(opt.report())
-    # [end]
 
 
 def with_keel(batches: list[Any], half: bool) -> Curve:
@@ -127,7 +131,7 @@ def main() -> None:
     if options.steps < 2:
         parser.error(f"--steps must be at least 2, but is {options.steps}")
     batches = make_batches(options.steps)
-    exact = with_pytorch(batches, fp16=False)
+    exact = with_pytorch(batches, fp16=False, rounded=options.half)
     with QuickProducts() if DEVICE == "cpu" else nullcontext():
         collapsed = with_pytorch(batches, fp16=True)
         print(f"PyTorch's scaler: loss {collapsed.losses[-1]}, scale {collapsed.scales[-1]}")

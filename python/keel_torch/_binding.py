@@ -1,6 +1,7 @@
 """An optimizer's parameters and state, as one native step knows them."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain, compress
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -27,8 +28,8 @@ class _Entry(NamedTuple):
 def _listed(optimizer: torch.optim.Optimizer) -> list[Any]:
     """Every object that a binding depends on being the same one."""
     groups, states = optimizer.param_groups, optimizer.state.values()
-    parameters = [parameter for group in groups for parameter in group["params"]]
-    return [*groups, *parameters, *[value for state in states for value in state.values()]]
+    parameters = chain.from_iterable(group["params"] for group in groups)
+    return [*groups, *parameters, *chain.from_iterable(map(dict.values, states))]
 
 
 class Binding:
@@ -118,7 +119,7 @@ class Binding:
         )
         if not current:
             return False
-        addresses = [tensor.data_ptr() for tensor in weights]
+        addresses = [*map(Tensor.data_ptr, weights)]
         if addresses != self._addresses:
             devices = {tensor.device for tensor in weights}
             if devices != {self._stepper.device}:
@@ -174,12 +175,17 @@ class Binding:
                 if grad is not None:
                     _tensors.check_placed_alike(name, parameter, grad)
             grads = [local(grad) for grad in grads]
-        found = layouts(grads)
-        if found != self._layouts:
-            for i, grad in enumerate(grads):
-                if grad is not None and found[i] != self._layouts[i]:
-                    grads[i] = _conformed(self._names[i], weights[i], grad)
-        return grads
+        present = [grad for grad in grads if grad is not None]
+        expected = self._layouts
+        if len(present) < len(grads) and expected is not None:
+            taking_part = [grad is not None for grad in grads]
+            expected = [[*compress(column, taking_part)] for column in expected]
+        if layouts(present) == expected:
+            return grads
+        return [
+            None if grad is None else _conformed(name, held, grad)
+            for name, held, grad in zip(self._names, weights, grads, strict=True)
+        ]
 
     def _arguments(self, group: ParamGroup, device: torch.device) -> tuple[Any, ...]:
         """A rate that is a tensor on the step's device is copied there, so that nothing waits."""
@@ -209,7 +215,9 @@ def _conformed(name: str, weights: Tensor, grad: Tensor) -> Tensor:
             f"keel: '{name}' has a sparse gradient, which is not supported; build that layer with "
             "sparse=False, or give it to torch.optim.SparseAdam"
         )
-    ours, theirs = (f"{t.dtype} {list(t.shape)} on {t.device}" for t in (weights, grad))
-    if ours != theirs:
+    if (grad.dtype, grad.shape, grad.device) != (weights.dtype, weights.shape, weights.device):
+        ours, theirs = (f"{t.dtype} {list(t.shape)} on {t.device}" for t in (weights, grad))
         raise ValueError(f"keel: '{name}' is {ours}, but its gradient is {theirs}")
+    if grad.stride() == weights.stride():
+        return grad
     return grad if _tensors.same_order(grad, weights) else torch.empty_like(weights).copy_(grad)

@@ -1,6 +1,6 @@
 """PyTorch's tensors as the native module takes them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -16,7 +16,10 @@ DTYPES = {
     torch.bfloat16: _core.DType.bf16,
 }
 _Maybe = TypeVar("_Maybe", Tensor, Tensor | None)
-_kind = attrgetter("dtype", "nbytes", "is_cuda")
+_LAYOUT: list[Callable[[Tensor], Any]] = [
+    *map(attrgetter, ("dtype", "nbytes", "is_cuda")),
+    Tensor.stride,
+]
 
 
 def local(tensor: _Maybe) -> _Maybe:
@@ -24,12 +27,15 @@ def local(tensor: _Maybe) -> _Maybe:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def layouts(tensors: Iterable[Tensor | None]) -> list[Any]:
-    """All that must stay as it is for a step to use a tensor's address. Every step reads it."""
-    return [
-        None if t is None else (_kind(t), t.stride()) if t.layout is torch.strided else t.layout
-        for t in tensors
-    ]
+def layouts(tensors: Sequence[Tensor]) -> list[list[Any]] | None:
+    """What must stay as it is for a step to use the tensors' addresses; None if one is sparse.
+
+    Every step reads it, so it is by column, which is quickest.
+    """
+    try:
+        return [[*map(read, tensors)] for read in _LAYOUT]
+    except RuntimeError:
+        return None
 
 
 def same_order(a: Tensor, b: Tensor) -> bool:

@@ -30,7 +30,7 @@ def tensors_in(value: Any, depth: int = _DEEPEST) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         if _is_plain(value):
             yield value
-    elif value is not None and depth > 0:
+    elif depth > 0 and value is not None:
         for _, child in _children(value):
             yield from tensors_in(child, depth - 1)
 

@@ -1,6 +1,7 @@
 """Checks and unscales the gradients of an optimizer that is not keel's."""
 
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ class Unscaler:
         names = dict(zip(listed, _tensors.parameter_names(groups), strict=True))
         grads = {p: _values(name, p) for p, name in names.items() if p.grad is not None}
         device = _tensors.common_device((names[p], grad) for p, grad in grads.items())
-        rate = groups[0].get("lr")
+        rate: Any = groups[0].get("lr")
         on_host = isinstance(rate, Real) or (isinstance(rate, Tensor) and rate.is_cpu)
         rule = _core.Rule(float(rate) if on_host else 0.0, _core.RuleKind.unscale)
         bound = (device, [*map(id, names)], [(id(p), g.dtype, g.numel()) for p, g in grads.items()])

@@ -38,6 +38,8 @@ class Optimizer(torch.optim.Optimizer):
     _saved_keys: ClassVar[tuple[str, ...]]
     """The settings that show a saved group to be this rule's."""
 
+    _binding: Binding | None
+
     def __init__(self, params: ParamsT, defaults: dict[str, Any], options: Options) -> None:
         self._begin(Settings.of(options))
         self._check_group(defaults)
@@ -166,7 +168,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _begin(self, settings: Settings, evidence: Evidence | None = None) -> None:
         self._stepper = Stepper(settings, evidence or Evidence())
-        self._binding: Binding | None = None
+        self._binding = None
 
     def _change_settings(self, settings: Settings) -> None:
         counters = self._stepper.counters()

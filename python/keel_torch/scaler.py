@@ -34,6 +34,12 @@ class GradScaler(torch.amp.GradScaler):
     as for `keel_torch.Optimizer`. It works wherever the gradients are, so `device` is not used.
     """
 
+    _counters: dict[str, str]
+    _leader: Unscaler | None
+    """Each optimizer has a scale of its own. All take this one's after an update."""
+    _verdicts: dict[Unscaler, tuple[Report, dict[str, str]] | None]
+    """Of the optimizers that have been unscaled since, once they have been waited for."""
+
     def __init__(
         self,
         device: str = "cuda",
@@ -216,10 +222,8 @@ class GradScaler(torch.amp.GradScaler):
         stepper.load(counters, quiet)
         self._settings, self._policy, self._reporter = settings, policy, stepper
         self._counters, self._next_scale = stepper.counters(), float(stepper.scale)
-        # Each optimizer has a scale of its own, which is set to that of the last update's leader.
         self._unscalers: WeakKeyDictionary[torch.optim.Optimizer, Unscaler] = WeakKeyDictionary()
-        self._leader: Unscaler | None = None
-        self._verdicts: dict[Unscaler, tuple[Report, dict[str, str]] | None] = {}
+        self._leader, self._verdicts = None, {}
 
     def _verdict(self, unscaler: Unscaler) -> tuple[Report, dict[str, str]]:
         """Waits, once for each update."""

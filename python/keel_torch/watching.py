@@ -53,7 +53,8 @@ class Watch:
         self._model, self._evidence = model, evidence
         self._modules: list[tuple[nn.Module, int | None]] = []
         for module, name in names.items():
-            if not isinstance(module, torch.jit.ScriptModule):
+            # Scripts take no hooks. A dropout's fault shows in its parent.
+            if not isinstance(module, torch.jit.ScriptModule | nn.Dropout):
                 ignored = any(fnmatchcase(name, pattern) for pattern in ignore)
                 self._modules.append((module, None if ignored else len(evidence.modules)))
                 evidence.modules.append(name or type(module).__name__)

@@ -4,17 +4,17 @@ import math
 
 import keel_torch
 import pytest
+import snippets
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from support import assert_equal, loss_of, mlp, on_ranks, weights
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 MODES = ("ddp", "fsdp", "offload", "hybrid")
+RESUMED = [("ddp", torch.float32), ("offload", torch.float32), ("fsdp", torch.bfloat16)]
 
 
 def start(mode, dtype=torch.float32, **settings):
@@ -113,10 +113,6 @@ def test_ranks_share_one_norm_and_one_verdict(world, tmp_path):
         assert applied_alone == (rank != 1)
 
 
-def saved_state(model, optimizer):
-    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-
-
 def snapshot(optimizer):
     states = [dict(zip(s, whole(s.values()), strict=True)) for s in optimizer.state.values()]
     return [{key: value.clone() for key, value in state.items()} for state in states]
@@ -127,26 +123,16 @@ def resumable_runs(folder, resume):
     for i, (mode, dtype) in enumerate(RESUMED):
         model, optimizer = start(mode, dtype)
         if resume:
-            state = saved_state(model, optimizer)
-            dcp.load(state, checkpoint_id=folder / str(i))
-            set_state_dict(
-                model,
-                optimizer,
-                model_state_dict=state["model"],
-                optim_state_dict=state["optimizer"],
-            )
+            snippets.resume(model, optimizer, folder / str(i))
         else:
             for number in range(4):
                 step(model, optimizer, number)
-            dcp.save(saved_state(model, optimizer), checkpoint_id=folder / str(i))
+            snippets.save(model, optimizer, folder / str(i))
         at_save = snapshot(optimizer)
         reports = [step(model, optimizer, number) for number in range(4, 7)]
         counters = [(report.updates, report.next_loss_scale) for report in reports]
         results.append((at_save, counters, whole(weights(model))))
     return results
-
-
-RESUMED = [("ddp", torch.float32), ("offload", torch.float32), ("fsdp", torch.bfloat16)]
 
 
 @pytest.mark.parametrize("worlds", [(2, 3), (3, 2)])

@@ -4,6 +4,7 @@ import math
 
 import keel_torch
 import pytest
+import snippets
 import torch
 import transformers
 from keel_torch.hf.batches import BatchPlan
@@ -134,6 +135,14 @@ def test_the_users_own_optimizer_gets_the_arguments_clip(tmp_path):
 def test_arguments_that_cannot_be_honoured_are_named(arguments, global_batch, words, tmp_path):
     with pytest.raises(ValueError, match=words):
         trainer_for(tmp_path, keel=dict(global_batch=global_batch), **arguments).train()
+
+
+def test_the_manuals_code_trains(tmp_path):
+    batches = [torch.utils.data.default_collate(samples())] * 3
+    for loop in (snippets.loop, snippets.any_optimizer):
+        assert loop(tiny_model(), batches, "cpu").updates == 3
+    args = transformers.TrainingArguments(str(tmp_path), use_cpu=True, num_train_epochs=2)
+    assert snippets.trainer(tiny_model(), args, samples()).updates == 2
 
 
 def test_deepspeed_is_refused(tmp_path):

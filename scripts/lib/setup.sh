@@ -60,10 +60,10 @@ install_peers() {
   "$peers/bin/pip" install --quiet --no-compile "$@"
 }
 
-# install_keel_torch [PACKAGE...]: builds the Python package into $peers, with what its tests need.
+# install_keel_torch: builds the Python package into $peers, with what its tests need.
 install_keel_torch() {
   install_toolchain nlohmann-json3-dev libcli11-dev
-  install_peers torch transformers accelerate peft matplotlib pytest scikit-build-core nanobind "$@"
+  install_peers torch transformers accelerate peft matplotlib pytest scikit-build-core nanobind torchao
   # Without isolation the build is incremental.
   CMAKE_ARGS=${KEEL_CMAKE_ARGS:-} "$peers/bin/pip" install --quiet --no-build-isolation --no-deps .
 }

@@ -81,8 +81,8 @@ def check_layers(folder, nvcc):
     registers = registers_by_kernel(nvcc, to_ptx(nvcc, HERE / "layer_kernels.cu", folder, "sm_80"))
     most = {}
     for name, counts in registers.items():
-        length, rest = re.search(r"rows_kernelINS0_(\d+)(.*)", name).groups()
-        kind = rest[: int(length)]
+        rows = re.search(r"rows_kernelINS0_(\d+)(.*)", name)
+        kind = rows[2][: int(rows[1])] if rows else "other"
         most[kind] = max(most.get(kind, 0), *counts)
     print(f"The most registers in {len(registers)} kernels: {most}")
     assert {"NormBackward", "MaskedSoftmax", "CrossEntropy"} <= set(most)

@@ -1,6 +1,7 @@
 """Joins keel's optimizer to the loop of `transformers.Trainer`."""
 
 from collections import deque
+from contextlib import ExitStack
 from copy import copy
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +14,6 @@ from .._settings import Options, Settings
 from ..optimizer import Optimizer
 from ..report import Report
 from ..scaler import scale_counters
-from ..watching import Watch
 from ..watching import watch as watch_model
 from . import arguments
 from .global_batch import GlobalBatchTrainer
@@ -46,7 +46,7 @@ class Trainer(GlobalBatchTrainer):
             raise ValueError(f"keel: watch must be a bool or 'after_failure', but is {watch!r}")
         self.global_batch = global_batch
         self._options, self._watches = dict(optimizer_options or {}), watch
-        self._watch: Watch | None = None
+        self._hooks = ExitStack()
         self._last: Report | None = None
         self._unlogged: Report | None = None
         self._shares = deque()
@@ -90,13 +90,12 @@ class Trainer(GlobalBatchTrainer):
         names = {parameter: name for name, parameter in model.named_parameters()}
         for group in optimizer.param_groups:
             group.setdefault("param_names", [names.get(p, "") for p in group["params"]])
-        if self._watch is not None:
-            self._watch.remove()
-            self._after_step_hook.remove()
-        self._watch = watch_model(model, optimizer, after_failure=self._watches is not True)
-        if self._watches is False:
-            self._watch.remove()
-        self._after_step_hook = optimizer.register_step_post_hook(self._after_step)
+        self._hooks.close()
+        if self._watches:
+            self._hooks.enter_context(
+                watch_model(model, optimizer, after_failure=self._watches == "after_failure")
+            )
+        self._hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
         return optimizer
 
     def _keel_optimizer(self) -> Optimizer:

@@ -1,0 +1,67 @@
+"""The manual's PyTorch code. The tests run each function."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import keel_torch
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+
+def loop(model: Any, batches: Iterable[Any], device: str) -> keel_torch.Report:
+    # [loop]
+    opt = keel_torch.AdamW(model.named_parameters(), lr=3e-4, max_grad_norm=1, loss_scale="dynamic")
+    keel_torch.watch(model, opt)  # Optional: reports then name the module at fault.
+
+    for batch in batches:
+        with torch.autocast(device, torch.float16):
+            loss = model(**batch).loss
+        opt.backward(loss)
+        opt.step()
+        opt.zero_grad()
+        if not opt.report().applied:
+            print(opt.report())
+    # [end]
+    return opt.report()
+
+
+def any_optimizer(model: Any, batches: Iterable[Any], device: str) -> keel_torch.Report:
+    opt = torch.optim.Adafactor(model.named_parameters())
+    # [scaler]
+    scaler = keel_torch.GradScaler()  # In place of torch.amp.GradScaler().
+
+    for batch in batches:
+        with torch.autocast(device, torch.float16):
+            loss = model(**batch).loss
+        scaler.scale(loss).backward()
+        scaler.step(opt)
+        scaler.update()
+        opt.zero_grad()
+        if not scaler.report().applied:
+            print(scaler.report())
+    # [end]
+    return scaler.report()
+
+
+def save(model: Any, opt: keel_torch.Optimizer, folder: Any) -> None:
+    # [save]
+    weights, state = get_state_dict(model, opt)
+    dcp.save({"model": weights, "optimizer": state}, checkpoint_id=folder)
+    # [end]
+
+
+def resume(model: Any, opt: keel_torch.Optimizer, folder: Any) -> None:
+    # [resume]
+    weights, state = get_state_dict(model, opt)
+    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=folder)
+    set_state_dict(model, opt, model_state_dict=weights, optim_state_dict=state)
+    # [end]
+
+
+def trainer(model: Any, args: Any, data: Any) -> keel_torch.Report:
+    # [trainer]
+    trainer = keel_torch.hf.Trainer(model=model, args=args, train_dataset=data, global_batch=512)
+    trainer.train()
+    # [end]
+    return trainer.report()
