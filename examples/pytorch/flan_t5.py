@@ -53,8 +53,10 @@ def rounded_weights(model: Any) -> dict[str, Any]:
 
 
 def with_pytorch(batches: list[Any], fp16: bool, rounded: bool = False) -> Curve:
-    """With `rounded`, passes read weights that are rounded to fp16, as a half model's are."""
+    """With `rounded`, it starts from fp16 weights and its passes read those, as in a half model."""
     model, curve = load_model(), Curve()
+    if rounded:
+        model.half().float()
     opt = torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
     scaler = torch.amp.GradScaler(DEVICE, enabled=fp16)
     for batch in batches:
