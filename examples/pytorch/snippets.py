@@ -44,6 +44,14 @@ def any_optimizer(model: Any, batches: Iterable[Any], device: str) -> keel_torch
     return scaler.report()
 
 
+def accelerated(accelerator: Any, model: Any) -> tuple[Any, Any]:
+    # [accelerate]
+    accelerator.scaler = keel_torch.GradScaler()  # Before prepare.
+    model, opt = accelerator.prepare(model, keel_torch.AdamW(model.named_parameters()))
+    # [end]
+    return model, opt
+
+
 def save(model: Any, opt: keel_torch.Optimizer, folder: Any) -> None:
     # [save]
     weights, state = get_state_dict(model, opt)

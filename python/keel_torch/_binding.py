@@ -1,6 +1,7 @@
 """An optimizer's parameters and state, as one native step knows them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import chain, compress
 from operator import is_
 from typing import Any, NamedTuple
@@ -27,9 +28,17 @@ class _Entry(NamedTuple):
 
 def _listed(optimizer: torch.optim.Optimizer) -> list[Any]:
     """Every object that a binding depends on being the same one."""
-    groups, states = optimizer.param_groups, optimizer.state.values()
-    parameters = chain.from_iterable(group["params"] for group in groups)
-    return [*groups, *parameters, *chain.from_iterable(map(dict.values, states))]
+    groups = optimizer.param_groups
+    return [*groups, *chain.from_iterable(group["params"] for group in groups)]
+
+
+def _state_addresses(optimizer: torch.optim.Optimizer, sharded: bool) -> list[int]:
+    """Users replace state, and also move it through `.data`."""
+    values = [*chain.from_iterable(map(dict.values, optimizer.state.values()))]
+    if not sharded:
+        with suppress(TypeError):
+            return [*map(Tensor.data_ptr, values)]
+    return [local(v).data_ptr() if isinstance(v, Tensor) else id(v) for v in values]
 
 
 class Binding:
@@ -45,10 +54,14 @@ class Binding:
         self._stepper, self._rule_of = stepper, rule_of
         self._groups = [g for g in optimizer.param_groups if g["params"]]
         entries = self._distinct(optimizer.param_groups)
+        # A new binding starts with no snapshots, so under rollback few are to be needed.
+        early = bool(stepper.settings.rollback)
         numbers = [
             i
             for i, (_, parameter, _) in enumerate(entries)
-            if parameter.grad is not None or optimizer.state.get(parameter)
+            if parameter.grad is not None
+            or optimizer.state.get(parameter)
+            or (early and parameter.requires_grad)
         ]
         members = [entries[i] for i in numbers]
         self._names = [member.name for member in members]
@@ -96,15 +109,15 @@ class Binding:
             )
         ]
         tensors = [_core.Tensor(name, p.numel(), group) for name, p, group in entries]
-        shapes = str([tuple(entry.parameter.shape) for entry in entries])
-        stepper.bind(device, ranks, rules, tensors, shards, shapes)
+        stepper.bind(device, ranks, rules, tensors, shards, [entry.parameter for entry in entries])
 
         steps = stepper.view(stepper.native.steps_address(), len(entries), torch.int64)
         for number, state, count in zip(numbers, states, counts, strict=True):
-            state["step"] = steps[number].fill_(int(count))
+            state["step"] = steps[number].copy_(torch.as_tensor(count).reshape(()))
         addresses = map(stepper.native.rate_address, range(len(rules)))
         self._rates = [stepper.view(address, 1, torch.float64)[0] for address in addresses]
         self._listed = _listed(optimizer)
+        self._state_addresses = _state_addresses(optimizer, self._sharded)
         self._sizes = [len(group["params"]) for group in optimizer.param_groups]
 
     def step(self, optimizer: torch.optim.Optimizer) -> bool:
@@ -114,6 +127,7 @@ class Binding:
             len(listed) == len(self._listed)
             and all(map(is_, listed, self._listed))
             and self._sizes == [len(group["params"]) for group in optimizer.param_groups]
+            and _state_addresses(optimizer, self._sharded) == self._state_addresses
             and all([parameter.grad is None for parameter in self._others])
             and layouts(weights) == self._layouts
         )
@@ -136,7 +150,10 @@ class Binding:
         if not self._sharded and not self._stepper.settings.rollback:
             written = [w for w, grad in zip(weights, grads, strict=True) if grad is not None]
         torch.autograd.graph.increment_version(written)
-        self._stepper.step([None if grad is None else grad.data_ptr() for grad in grads])
+        # A tensor that stands for a collective's result has no address of its own.
+        self._stepper.step(
+            [None if g is None else g.data_ptr() or local(g).data_ptr() for g in grads]
+        )
         return True
 
     @staticmethod
@@ -150,6 +167,7 @@ class Binding:
         return list(entries.values())
 
     def _check(self, name: str, parameter: Tensor, held: Tensor, state: dict[str, Any]) -> None:
+        _tensors.refuse_fsdp1(name, parameter)
         kind = self._stepper.settings.state
         if held.dtype == torch.float16 and kind != "fp32":
             raise ValueError(

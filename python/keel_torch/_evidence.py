@@ -23,13 +23,16 @@ class Evidence:
         self._keys: list[int] = []
         self._folded = 0
         self._first: Tensor | None = None
+        self._maybe_dropped = False
 
     def add_loss(self, loss: Tensor) -> None:
+        self._maybe_dropped = False
         term = local(loss.detach()).sum(dtype=torch.float32)
         self.loss = term if self.loss is None else self.loss + term.to(self.loss.device)
 
     def add_sample(self, value: Tensor, module: int, backward: bool, masks: bool) -> None:
         """Keeps one number that stands for a tensor. With `masks`, -inf is no fault."""
+        self._maybe_dropped &= not backward
         place = 2 * module + backward
         key = backward * _BACKWARD | (self._folded + len(self._keys)) << _PLACE_BITS | place
         self._samples.append(value)
@@ -44,7 +47,18 @@ class Evidence:
             return None
         return torch.where(self._first == _NONE, -1, self._first % (1 << _PLACE_BITS))
 
+    def gradients_cleared(self) -> None:
+        """Loops do that between a forward and its backward pass too, so only what follows tells."""
+        if self.loss is not None:
+            self.clear()
+        self._maybe_dropped = True
+
+    def forward_begins(self) -> None:
+        if self._maybe_dropped:
+            self.clear()
+
     def clear(self) -> None:
+        self._maybe_dropped = False
         self.loss = self._first = None
         self._samples, self._keys, self._folded = [], [], 0
 

@@ -25,17 +25,15 @@ class Group:
             dist.all_gather(list(gathered.chunk(self.world)), own, self._group)
             return
         # As under FSDP's offload, where the step is on the CPU and the group has only NCCL.
-        relay = torch.empty_like(gathered, device=self._carries.partition(":")[0])
+        bound = getattr(self._group, "bound_device_id", None)
+        relay = torch.empty_like(gathered, device=bound or self._carries.partition(":")[0])
         self.all_gather(relay, own.to(relay.device))
         gathered.copy_(relay)
 
-    def require_agreement(self, text: str) -> None:
-        digest = torch.tensor(list(hashlib.sha256(text.encode()).digest()), device="cpu")
+    def first_to_differ(self, text: str, device: torch.device) -> int | None:
+        """The first rank whose text is not rank 0's."""
+        digest = torch.tensor(list(hashlib.sha256(text.encode()).digest()), device=device)
         digests = digest.repeat(self.world)
         self.all_gather(digests, digest)
-        for rank, other in enumerate(digests.chunk(self.world)):
-            if not other.equal(digests[: len(digest)]):
-                raise ValueError(
-                    f"keel: rank {rank} has other parameter shapes or keel settings than rank 0. "
-                    "If they train different models, give process_group: a smaller one, or False"
-                )
+        rows = digests.view(self.world, -1).tolist()
+        return next((rank for rank, row in enumerate(rows) if row != rows[0]), None)

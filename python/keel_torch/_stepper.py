@@ -9,6 +9,7 @@ from importlib import import_module
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from . import _core
 from ._evidence import Evidence
@@ -28,6 +29,7 @@ class Stepper:
         self.evidence = evidence
         self._native_settings = settings.native()
         self._agreed = ""
+        self._stream: torch.cuda.Stream | None = None
         self._skips = 0
         self._loaded = False
         rules = [_core.Rule(0.0, _core.RuleKind.unscale)]
@@ -40,13 +42,11 @@ class Stepper:
         rules: Sequence[_core.Rule],
         tensors: Sequence[_core.Tensor],
         shards: Sequence[_core.Shard],
-        model: str,
+        parameters: Sequence[Tensor],
     ) -> None:
-        """Goes on with other tensors. `model` describes what all ranks must have alike."""
-        text = f"{model} {self.settings.state} {self.settings.seed} {self.native.describe()}"
-        if group.world > 1 and text != self._agreed:
-            group.require_agreement(text)
-            self._agreed = text
+        """Goes on with other tensors. `parameters` are all that are listed, with state or not."""
+        if group.world > 1:
+            self._check_ranks(group, device, parameters)
         earlier, _held = self.native, self._memory
         self._start(device, group, rules, tensors, shards)
         with self.running():
@@ -114,8 +114,36 @@ class Stepper:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Native calls inside it use PyTorch's threads, or its current stream."""
+        if self._stream is not None:
+            stream = torch.cuda.current_stream(self.device)
+            if stream != self._stream and not torch.cuda.is_current_stream_capturing():
+                stream.wait_stream(self._stream)
+                self._stream = stream
         with _running(self._kernels, self.device):
             yield
+
+    def _check_ranks(
+        self, group: Group, device: torch.device, parameters: Sequence[Tensor]
+    ) -> None:
+        shapes = [tuple(parameter.shape) for parameter in parameters]
+        text = f"{shapes} {self.settings.state} {self.settings.seed} {self.native.describe()}"
+        if text == self._agreed:
+            return
+        advice = "If they train different models, give process_group: a smaller one, or False"
+        if (rank := group.first_to_differ(text, device)) is not None:
+            raise ValueError(
+                f"keel: rank {rank} has other parameter shapes or keel settings than rank 0. "
+                + advice
+            )
+        self._agreed = text
+        whole = [p for p in parameters if p.numel() > 0 and not isinstance(p, DTensor)]
+        samples = [p[(0,) * p.dim()].item() for p in whole[:: 1 + len(whole) // 16]]
+        if (rank := group.first_to_differ(str(samples), device)) is not None:
+            warnings.warn(
+                f"keel: rank {rank} has other weights than rank 0, but they are taken for "
+                f"replicas, so only rank 0's gradients count in the norm. {advice}",
+                stacklevel=2,
+            )
 
     def _start(
         self,
@@ -138,6 +166,7 @@ class Stepper:
             native = _core.Step(kernels, allocate, settings, rules, tensors, shards, rank, world)
         self.native, self.device, self.group = native, device, group
         self._kernels, self._memory = kernels, memory
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self.scale = self.view(native.loss_scale_address(), 1, torch.float32)[0]
         if world > 1:
             size = _core.RECORD_BYTES

@@ -23,8 +23,11 @@ _LAYOUT: list[Callable[[Tensor], Any]] = [
 
 
 def local(tensor: _Maybe) -> _Maybe:
-    """The part that this rank holds."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    """The part that this rank holds, after any collective that is still making it."""
+    if tensor is None or type(tensor) is Tensor:
+        return tensor
+    held: Any = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return held.wait() if hasattr(held, "wait") else held  # type: ignore[no-any-return]
 
 
 def layouts(tensors: Sequence[Tensor]) -> list[list[Any]] | None:
@@ -110,4 +113,12 @@ def check_placed_alike(name: str, parameter: Tensor, grad: Tensor) -> None:
         raise ValueError(
             f"keel: the gradient of '{name}' is placed as {theirs}, but the parameter as {ours}; "
             "redistribute the gradient before the step"
+        )
+
+
+def refuse_fsdp1(name: str, parameter: Tensor) -> None:
+    """Its shards look like replicas."""
+    if hasattr(parameter, "_is_flat_param") or getattr(parameter, "_fsdp_flattened", False):
+        raise ValueError(
+            f"keel: '{name}' is a shard of FSDP1, which is not supported; use fully_shard"
         )

@@ -44,8 +44,7 @@ class Unscaler:
                 for number, p in enumerate(names)
                 if p in grads
             ]
-            shapes = str([tuple(p.shape) for p in names])
-            self.stepper.bind(device, ranks, [rule], tensors, shards, shapes)
+            self.stepper.bind(device, ranks, [rule], tensors, shards, list(names))
             self._bound = bound
         with self.stepper.running():
             self.stepper.native.set_rule(0, rule)
@@ -57,6 +56,7 @@ def _values(name: str, parameter: Tensor) -> Tensor:
     """The gradient's numbers, in one stretch of memory that `parameter.grad` goes on to use."""
     grad = parameter.grad
     assert grad is not None
+    _tensors.refuse_fsdp1(name, parameter)
     if grad.dtype == torch.float16:
         raise ValueError(
             f"keel: the gradient of '{name}' is fp16, which would underflow if it were unscaled; "

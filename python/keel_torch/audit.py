@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from ._trees import map_tensors, tensors_in
 _FP16_MAX = 65504.0
 _MASK_LEVEL = -0.9e9
 _PRODUCTS = {"matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "baddbmm", "einsum"}
-_PRODUCTS |= {"linear", "conv1d", "conv2d", "conv3d"}
+_PRODUCTS |= {"linear", "conv1d", "conv2d", "conv3d", "scaled_dot_product_attention"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,6 @@ class _Findings:
 class _Call:
     module: nn.Module
     large_input: bool
-    exits: ExitStack = field(default_factory=ExitStack)
 
 
 class _Audit(TorchFunctionMode):
@@ -63,7 +62,9 @@ class _Audit(TorchFunctionMode):
         self._explained: dict[tuple[int, int], Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        # Here, because the model's own forward may turn it on, as Accelerate has it do.
+        with without_autocast():
+            result = func(*args, **(kwargs or {}))
         # Attention scores never leave their module.
         if self._stack and getattr(func, "__name__", "") in _PRODUCTS:
             for _, peak in self._large((args, result)):
@@ -74,9 +75,6 @@ class _Audit(TorchFunctionMode):
         self.calls += 1
         call = _Call(module, False)
         if not self._stack:
-            for device in ("cpu", "cuda"):
-                if torch.is_autocast_enabled(device):
-                    call.exits.enter_context(torch.autocast(device, enabled=False))
             args, kwargs = map_tensors(_widened, (args, kwargs))
         for tensor, peak in self._large((args, kwargs)):
             call.large_input = True
@@ -91,7 +89,6 @@ class _Audit(TorchFunctionMode):
         if not self._stack or self._stack[-1].module is not module:
             return
         call = self._stack.pop()
-        call.exits.close()
         if self.first_nan is None and any(local(t).isnan().any() for t in tensors_in(output)):
             self.first_nan = self.names[module]
         for tensor, peak in self._large(output):
@@ -126,7 +123,8 @@ class _Audit(TorchFunctionMode):
 
 
 def is_leaf(module: nn.Module) -> bool:
-    return next(module.children(), None) is None
+    """Whether no child has weights, so that all which it does is its own work."""
+    return all(next(child.parameters(), None) is None for child in module.children())
 
 
 def has_matrix(module: nn.Module) -> bool:
@@ -140,23 +138,29 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
+def without_autocast() -> Iterator[None]:
+    with ExitStack() as exits:
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            exits.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+@contextmanager
 def _in_fp32(model: nn.Module) -> Iterator[None]:
-    """Afterwards the model's tensors are as they were, running statistics included."""
-    held = [(p, p.data) for p in model.parameters() if p.dtype == torch.float16]
-    buffers = [(module, dict(module._buffers)) for module in model.modules()]
+    """Puts copies in the tensors' places. Changing a parameter's type would unhook DDP from it."""
+    stand_ins: dict[Any, Any] = {p: _widened(p) for p in model.parameters()}
+    stand_ins |= {buffer: _widened(buffer.clone()) for buffer in model.buffers()}
+    tables: list[dict[str, Any]] = [t for m in model.modules() for t in (m._parameters, m._buffers)]
+    held = [dict(table.items()) for table in tables]
     try:
-        for parameter, data in held:
-            parameter.data = data.float()
-        for module, own in buffers:
-            module._buffers.update(
-                {k: _widened(b.clone()) for k, b in own.items() if b is not None}
-            )
+        for table, own in zip(tables, held, strict=True):
+            for name, tensor in own.items():
+                table[name] = stand_ins.get(tensor)
         yield
     finally:
-        for parameter, data in held:
-            parameter.data = data
-        for module, own in buffers:
-            module._buffers.update(own)
+        for table, own in zip(tables, held, strict=True):
+            for name, tensor in own.items():
+                table[name] = tensor
 
 
 def audit_fp16(model: nn.Module, run: Callable[[], object], margin: float = 2) -> list[Misfit]:
@@ -184,6 +188,14 @@ def audit_fp16(model: nn.Module, run: Callable[[], object], margin: float = 2) -
             run()
     if audit.calls == 0:
         raise ValueError("keel: the function given to audit_fp16 called no module of that model")
+    for name, buffer in model.named_buffers():
+        if "running_" in name and not buffer.isfinite().all():
+            warnings.warn(
+                f"keel: a failed pass has spoiled '{name}', so evaluation will fail even after the "
+                "cure; load the model again",
+                stacklevel=2,
+            )
+            break
     if audit.first_nan is not None:
         warnings.warn(
             f"keel: '{audit.first_nan}' gives NaN in fp32 too, which keep_in_fp32 cannot mend",

@@ -1,18 +1,19 @@
 """Keeps parts of an fp16 model in fp32.
 
 Weights stay as they are stored, and are widened for each call. So it does not matter who converts
-or shards the model, or when, and its `state_dict` does not change.
+or shards the model, or when, and its `state_dict` keeps its keys.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ._trees import map_tensors, tensors_in
-from .audit import Misfit, has_matrix, is_leaf
+from .audit import Misfit, has_matrix, is_leaf, without_autocast
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 
@@ -38,19 +39,20 @@ def _widen_weights(modules: Iterable[nn.Module], exits: ExitStack) -> bool:
     """Until `exits` closes. Gradients flow back through the cast. Returns whether any was fp16."""
     widened = False
     for module in modules:
+        _widen_statistics(module)
         tables: list[dict[str, Any]] = [module._parameters, module._buffers]
         for table in tables:
             for name, stored in list(table.items()):
                 if stored is not None and stored.dtype == torch.float16:
                     table[name], widened = stored.float(), True
-                    exits.callback(_restore, table, name, stored)
+                    exits.callback(table.__setitem__, name, stored)
     return widened
 
 
-def _restore(table: dict[str, Any], name: str, stored: Tensor) -> None:
-    if not isinstance(stored, nn.Parameter) and not stored.requires_grad:
-        stored.data.copy_(table[name])  # Running statistics have moved.
-    table[name] = stored
+def _widen_statistics(module: nn.Module) -> None:
+    """For good, because the variance of large values does not fit fp16 between calls either."""
+    if getattr(module, "track_running_stats", False):
+        module._buffers.update(_cast(dict(module._buffers), torch.float16, torch.float32))
 
 
 class _Forward:
@@ -95,13 +97,14 @@ class _Forward:
 
     def _in_fp32(self, args: Any, kwargs: Any, narrows: bool) -> Any:
         wide = _cast((args, kwargs), torch.float16, torch.float32)
-        with ExitStack() as exits:
-            for device in ("cpu", "cuda"):
-                if torch.is_autocast_enabled(device):
-                    exits.enter_context(torch.autocast(device, enabled=False))
+        with without_autocast(), ExitStack() as exits:
             was_fp16 = _widen_weights(self.module.modules(), exits) or wide[0] is not args
             output = self.__wrapped__(*wide[0], **wide[1])
         return _cast(output, torch.float32, torch.float16) if narrows and was_fp16 else output
+
+
+def _no_fused_path(*_: Any) -> None:
+    """Any hook stops PyTorch's transformer layers from bypassing their children at inference."""
 
 
 def _forward_of(module: nn.Module) -> _Forward:
@@ -111,22 +114,28 @@ def _forward_of(module: nn.Module) -> _Forward:
     return forward
 
 
+def _named(item: Misfit | str, known: Collection[str]) -> list[Misfit]:
+    if not isinstance(item, Misfit | str):
+        raise TypeError(f"keel: keep_in_fp32 takes misfits or names, but got {item!r:.60}")
+    name = item.name if isinstance(item, Misfit) else item
+    if name in known:
+        return [item if isinstance(item, Misfit) else Misfit(name, 0)]
+    if matches := [Misfit(other, 0) for other in known if fnmatchcase(other, name)]:
+        return matches
+    near = [other for other in known if other and (other.endswith(name) or name.endswith(other))]
+    hint = f"; is it '{max(near, key=len)}'?" if near else ""
+    raise ValueError(f"keel: the model has no module named '{name}'{hint}")
+
+
 def keep_in_fp32(model: nn.Module, modules: Iterable[Misfit | str] | Misfit | str) -> nn.Module:
     """Has these modules compute in fp32, under autocast and with fp16 weights. Returns `model`.
 
-    They are what `audit_fp16` gave, or names. What they give may be too large for fp16, so it stays
-    in fp32, and so does a residual stream that it joins. Other layers go on in fp16.
+    They are what `audit_fp16` gave, names or shell patterns. What they give may be too large for
+    fp16, so it stays in fp32, and so does a residual stream that it joins. The rest is fp16.
     """
     known = dict(model.named_modules(remove_duplicate=False))
     given = [modules] if isinstance(modules, Misfit | str) else modules
-    misfits = [Misfit(item, 0) if isinstance(item, str) else item for item in given]
-    for misfit in misfits:
-        if not isinstance(misfit, Misfit):
-            raise TypeError(f"keel: keep_in_fp32 takes misfits or names, but got {misfit!r:.60}")
-        if misfit.name not in known:
-            near = [name for name in known if name and (name in misfit.name or misfit.name in name)]
-            hint = f"; is it '{max(near, key=len)}'?" if near else ""
-            raise ValueError(f"keel: the model has no module named '{misfit.name}'{hint}")
+    misfits = [misfit for item in given for misfit in _named(item, known)]
     if not misfits:
         return model
 
@@ -137,6 +146,7 @@ def keep_in_fp32(model: nn.Module, modules: Iterable[Misfit | str] | Misfit | st
     for misfit in misfits:
         module = known[misfit.name]
         forward = _forward_of(module)
+        module.register_forward_pre_hook(_no_fused_path)
         if misfit.carries:
             forward.carries = True
             for child in _children(module):
@@ -144,6 +154,7 @@ def keep_in_fp32(model: nn.Module, modules: Iterable[Misfit | str] | Misfit | st
         else:
             forward.narrows = misfit.output_fits and (forward.narrows or not forward.computes)
             forward.computes = True
+            module.apply(_widen_statistics)
     # Checkpointing may run a descendant again by itself.
     for misfit in misfits:
         for inner in () if misfit.carries else list(known[misfit.name].modules())[1:]:

@@ -1,11 +1,13 @@
 """What keel's optimizers share."""
 
+import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import ParamsT
 
 from . import _core, _loading, _state
@@ -44,19 +46,28 @@ class Optimizer(torch.optim.Optimizer):
         self._begin(Settings.of(options))
         self._check_group(defaults)
         super().__init__(params, defaults)
+        # torch.distributed.checkpoint keeps only keys that the live groups have.
+        self.param_groups[0][_PROGRESS] = None
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def scale(self, loss: Tensor) -> Tensor:
-        """Keeps the loss for the step's verdict, and returns it times the loss scale."""
-        with torch.no_grad():
-            self._stepper.evidence.add_loss(loss)
-        if self._stepper.settings.loss_scale is None:
-            return loss
-        return loss * self._stepper.scale.to(loss.device, non_blocking=loss.is_cuda)
+        """The loss times the loss scale. Its backward pass keeps the loss for the verdict."""
+        scaled, value = self._scaled(loss).clone(), loss.detach()
+        if scaled.requires_grad:
+            scaled.register_hook(lambda _: self._keep(value))
+        else:
+            self._keep(value)
+        return scaled
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(self, loss: Tensor, **arguments: Any) -> None:
         """`scale(loss).backward(**arguments)`. It may be called several times a step."""
-        self.scale(loss).backward(**arguments)
+        self._keep(loss)
+        self._scaled(loss).backward(**arguments)
+        if self._binding is None and self._stepper.settings.loss_scale is not None:
+            self._first_grads = [
+                (p.grad, p.grad._version) for p in self._all() if p.grad is not None
+            ]
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -81,6 +92,7 @@ class Optimizer(torch.optim.Optimizer):
                 self._refuse_unscaled_gradients()
             if evidence.loss is None and isinstance(loss, Tensor):
                 evidence.add_loss(loss)
+            self._warn_of_own_clipping()
             try:
                 if self._binding is None or not self._binding.step(self):
                     self._bind().step(self)
@@ -105,8 +117,8 @@ class Optimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Also forgets the losses that made those gradients."""
         super().zero_grad(set_to_none)
-        if self._stepper.evidence.loss is not None:
-            self._stepper.evidence.clear()
+        self._first_grads = []
+        self._stepper.evidence.gradients_cleared()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
@@ -117,11 +129,11 @@ class Optimizer(torch.optim.Optimizer):
         """PyTorch's, with masters, and with the scale and the counters in the first group."""
 
         def plain_steps(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-            for key, state in saved["state"].items():
-                if isinstance(state.get("step"), Tensor):
-                    saved["state"][key] = {**state, "step": state["step"].to("cpu", torch.float64)}
+            states = {k: s for k, s in saved["state"].items() if isinstance(s.get("step"), Tensor)}
+            steps = [state["step"].to(self._stepper.device).double() for state in states.values()]
+            for key, step in zip(states, torch.stack(steps).cpu() if steps else (), strict=True):
+                saved["state"][key] = {**states[key], "step": step.clone()}
 
-        # torch.distributed.checkpoint keeps only keys that the live groups have.
         self.param_groups[0][_PROGRESS] = progress_text(self._stepper.counters())
         with self.register_state_dict_post_hook(plain_steps, prepend=True):
             return super().state_dict()
@@ -169,6 +181,7 @@ class Optimizer(torch.optim.Optimizer):
     def _begin(self, settings: Settings, evidence: Evidence | None = None) -> None:
         self._stepper = Stepper(settings, evidence or Evidence())
         self._binding = None
+        self._first_grads: list[tuple[Tensor, int]] = []
 
     def _change_settings(self, settings: Settings) -> None:
         counters = self._stepper.counters()
@@ -180,11 +193,38 @@ class Optimizer(torch.optim.Optimizer):
         self._binding = Binding(self, self._stepper, self._rule_of, self._slot_names)
         return self._binding
 
+    def _all(self) -> Iterator[Tensor]:
+        return (parameter for group in self.param_groups for parameter in group["params"])
+
+    def _scaled(self, loss: Tensor) -> Tensor:
+        if self._stepper.settings.loss_scale is None:
+            return loss
+        return loss * self._stepper.scale.to(loss.device, non_blocking=loss.is_cuda)
+
+    def _keep(self, loss: Tensor) -> None:
+        evidence = self._stepper.evidence
+        # The model's own zero_grad has discarded the earlier ones. FSDP may only be holding back.
+        if all(p.grad is None and not isinstance(p, DTensor) for p in self._all()):
+            evidence.loss = None
+        with torch.no_grad():
+            evidence.add_loss(loss)
+
     def _refuse_unscaled_gradients(self) -> None:
-        if any(p.grad is not None for group in self.param_groups for p in group["params"]):
+        if any(parameter.grad is not None for parameter in self._all()):
             raise RuntimeError(
                 f"keel: loss_scale is {self._stepper.settings.loss_scale!r}, but no loss has been "
-                "scaled for this step; call optimizer.backward(loss) in place of loss.backward()"
+                "scaled for this step; call optimizer.backward(loss) in place of loss.backward(). "
+                "If a library makes that call, use keel_torch.GradScaler or keel_torch.hf.Trainer"
+            )
+
+    def _warn_of_own_clipping(self) -> None:
+        """A loop is looked at once, as it will do the same in every step."""
+        grads, self._first_grads = self._first_grads, []
+        if len(grads) > 1 and all(grad._version != version for grad, version in grads):
+            warnings.warn(
+                "keel: the gradients were changed after backward, while they carry the loss scale. "
+                "Averaging them is fine, but clip_grad_norm_ stops learning: give max_grad_norm",
+                stacklevel=5,
             )
 
     @classmethod

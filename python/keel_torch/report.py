@@ -75,6 +75,12 @@ def make_report(fields: dict[str, Any], backward: bool) -> Report:
     for key in ("line", "remedy", "explanation"):
         for native, ours in (*_PYTHON_WORDS.items(), ("first bad probe", probe)):
             fields[key] = fields[key].replace(native, ours)
+    if backward and fields["probe"] is not None and fields["cause"] == "non_finite_gradient":
+        hint = " If the code that uses that output outgrows fp16, give its module to keep_in_fp32."
+        fields["explanation"] = fields["explanation"].replace(
+            fields["remedy"], fields["remedy"] + hint
+        )
+        fields["remedy"] += hint
     if fields["probe"] is None:
         return Report(probe_pass=None, **fields)
     return Report(probe_pass="backward" if backward else "forward", **fields)

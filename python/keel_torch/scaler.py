@@ -73,7 +73,7 @@ class GradScaler(torch.amp.GradScaler):
         if isinstance(outputs, Tensor):
             with torch.no_grad():
                 self._evidence.add_loss(outputs)
-            return outputs * torch.tensor(self._next_scale, dtype=torch.float32, device="cpu")
+            return outputs * self._get_scale_async()
         if not isinstance(outputs, Iterable) or isinstance(outputs, str):
             raise ValueError(f"keel: scale takes a tensor or several, but got {outputs!r:.40}")
         scaled = map(self.scale, outputs)
@@ -134,7 +134,7 @@ class GradScaler(torch.amp.GradScaler):
         if self._verdicts:
             self._leader = min(self._verdicts, key=caution)
             report, self._counters = self._verdict(self._leader)
-            self._next_scale = report.next_loss_scale
+            self._next_scale, self._reporter = report.next_loss_scale, self._leader.stepper
         if new_scale is not None:
             self._leader, self._next_scale = None, float(new_scale)
             self._counters = self._counters | scale_counters(self._next_scale, clean_steps)
@@ -142,7 +142,10 @@ class GradScaler(torch.amp.GradScaler):
         self._evidence.clear()
 
     def report(self, optimizer: torch.optim.Optimizer | None = None) -> Report:
-        """Of the last optimizer to be unscaled, or of the one given. Raises if the run ended."""
+        """Of the last optimizer to be unscaled; after `update`, of one that skipped, if any did.
+
+        Raises `TrainingError` if the run has ended.
+        """
         if optimizer is None:
             return self._reporter.report()
         if optimizer not in self._unscalers:
@@ -156,6 +159,9 @@ class GradScaler(torch.amp.GradScaler):
 
     def get_scale(self) -> float:
         return self._next_scale if self._enabled else 1.0
+
+    def _get_scale_async(self) -> Tensor:
+        return torch.tensor(self._next_scale, dtype=torch.float32, device="cpu")
 
     def get_growth_factor(self) -> float:
         return self._policy.growth

@@ -103,6 +103,8 @@ class Watch:
     def _set_training(self, starts: bool, *_: Any) -> None:
         # Reentrant checkpointing runs part of a training pass with gradients off.
         self._training = starts and torch.is_grad_enabled()
+        if self._training:
+            self._evidence.forward_begins()
 
     def _see_output(self, number: int | None, masks: bool, _: Any, __: Any, output: Any) -> None:
         if not (self._training or torch.is_grad_enabled()):

@@ -17,6 +17,8 @@
 
 namespace keel::python {
 
+using Addresses = std::vector<std::optional<std::uintptr_t>>;
+
 /// A report, and the place that `watch` gave for it, or -1.
 using Result = std::pair<StepReport, std::int64_t>;
 
@@ -53,21 +55,12 @@ class Step {
   }
 
   /// Takes an address for each shard, and gives the back end those that have changed.
-  void move_weights(std::vector<std::uintptr_t> const& addresses) {
-    move(&detail::Segment::weights, addresses.size(),
-         [&](std::size_t i) { return at_address(addresses[i]); });
-  }
+  void move_weights(Addresses const& addresses) { move(&detail::Segment::weights, addresses); }
 
   /// The first half. A shard with no gradient takes no part. `loss` and `watched` are the addresses
   /// of a float and of a `Watched` place, or 0.
-  void measure(std::vector<std::optional<std::uintptr_t>> const& grads, std::uintptr_t loss,
-               std::uintptr_t watched) {
-    move(&detail::Segment::grads, grads.size(), [&](std::size_t i) -> void* {
-      std::optional<std::uintptr_t> const& address = grads[i];
-      if (!address) return nullptr;
-      // An empty shard has no address, but counts its tensor's steps as the other ranks do.
-      return step_->segments()[i].count > 0 ? at_address(*address) : step_->control();
-    });
+  void measure(Addresses const& grads, std::uintptr_t loss, std::uintptr_t watched) {
+    move(&detail::Segment::grads, grads);
     loss_ = loss != 0 ? Number(static_cast<float const*>(at_address(loss))) : Number{};
     watched_ = {static_cast<std::int64_t const*>(at_address(watched))};
     if (world_ == 1) return step_->measure(&step_->control()->record);
@@ -214,11 +207,17 @@ class Step {
                                           -1);
   }
 
-  template <std::invocable<std::size_t> Address>
-  void move(void* detail::Segment::* array, std::size_t count, Address address) {
+  void move(void* detail::Segment::* array, Addresses const& addresses) {
+    std::size_t const count = addresses.size();
     auto const rows = step_->host_segments();
     if (count != rows.size())
       detail::refuse(count, " addresses were given for ", rows.size(), " shards");
+    for (std::size_t i = 0; i < count; ++i) {
+      if (addresses[i] != 0U || rows[i].count == 0) continue;
+      detail::refuse(
+          "'", step_->tensors().all()[static_cast<std::size_t>(rows[i].tensor)].name,
+          "' or its gradient has no memory: it was freed, or is a kind of tensor that has none");
+    }
     detail::StepLayout const& layout = step_->layout();
     for (std::size_t first = 0; first < count; first += MoveArrays::most) {
       auto const some = detail::least<std::size_t>(count - first, MoveArrays::most);
@@ -227,7 +226,9 @@ class Step {
                       {}};
       bool changed = false;
       for (std::size_t i = 0; i < some; ++i) {
-        task.addresses[i] = address(first + i);
+        std::optional<std::uintptr_t> const address = addresses[first + i];
+        // An empty shard has no address, but counts its tensor's steps as the other ranks do.
+        if (address) task.addresses[i] = *address != 0 ? at_address(*address) : step_->control();
         changed |= std::exchange(rows[first + i].*array, task.addresses[i]) != task.addresses[i];
       }
       if (changed) kernels_.run(task, static_cast<std::int64_t>(some));

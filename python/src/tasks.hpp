@@ -101,7 +101,10 @@ struct Verdict : detail::DecideTask<Policies, AnyRule> {
  protected:
   KEEL_HD KEEL_INLINE void reach_verdict(detail::GradRecord const& record,
                                          detail::Evidence evidence) const {
-    bool const bad_loss = evidence.has_loss && !math::is_finite(evidence.loss);
+    bool bad_loss = evidence.has_loss && !math::is_finite(evidence.loss);
+    // A scaler's losses may be another optimizer's, or those of gradients that were discarded.
+    bool const scaler = static_cast<AnyRule const*>(rules[0].settings)->kind == RuleKind::unscale;
+    if (scaler && bad_loss && record.non_finite == 0) evidence.has_loss = bad_loss = false;
     bool const bad_grads = !bad_loss && record.non_finite > 0;
     bool const forward = evidence.probe->batch && evidence.probe->scaled == 0;
     if (!bad_grads && !(bad_loss && forward)) {

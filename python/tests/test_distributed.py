@@ -8,8 +8,14 @@ import snippets
 import torch
 import torch.distributed as dist
 from support import assert_equal, loss_of, mlp, on_ranks, weights
+from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FullyShardedDataParallel,
+    OffloadPolicy,
+    fully_shard,
+)
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -89,16 +95,39 @@ def disagreement():
     return step(*start(None, process_group=False), 0, spoil=dist.get_rank() == 1).applied
 
 
+def odd_setups():
+    model, optimizer = start("ddp", torch.float16)
+    keel_torch.audit_fp16(model.module, lambda: loss_of(model.module, 0))
+    step(model, optimizer, 0)
+
+    w = torch.nn.Parameter(torch.tensor([float(dist.get_rank())]))
+    w.grad = all_reduce(torch.ones(1), "sum", dist.group.WORLD)  # It is still under way.
+    with pytest.warns(UserWarning, match="rank 1 has other weights than rank 0"):
+        keel_torch.SGD([w], lr=1).step()
+    assert w.item() == dist.get_rank() - dist.get_world_size()
+
+    flat = FullyShardedDataParallel(mlp(device="cpu"), device_id=torch.device("cpu"))
+    with pytest.raises(ValueError, match="FSDP1"):
+        step(flat, keel_torch.SGD(flat.parameters()), 0)
+    return weights(model)
+
+
 def all_checks():
     runs = {mode: faulty_run(mode) for mode in MODES}
-    return runs, [spread_fault(False), spread_fault(True)], scaled_step(), disagreement()
+    return (
+        runs,
+        [spread_fault(False), spread_fault(True)],
+        scaled_step(),
+        disagreement(),
+        odd_setups(),
+    )
 
 
 @pytest.mark.parametrize("world", [2, 3])
 def test_ranks_share_one_norm_and_one_verdict(world, tmp_path):
     expected, final = faulty_run(None)
     results = on_ranks(world, all_checks, tmp_path)
-    for rank, (runs, spread, scaled_norm, applied_alone) in enumerate(results):
+    for rank, (runs, spread, scaled_norm, applied_alone, audited) in enumerate(results):
         for mode, (reports, ends) in runs.items():
             assert list(map(repr, reports)) == list(map(repr, results[0][0][mode][0]))
             torch.testing.assert_close(ends, final)
@@ -110,6 +139,7 @@ def test_ranks_share_one_norm_and_one_verdict(world, tmp_path):
             assert (reports[2].tensor, reports[2].index) == ("0.weight", 5 * row + 2)
         assert spread == [("scale_too_high", None, None), ("scale_too_high", world - 1, "0")]
         assert scaled_norm == pytest.approx(expected[0].grad_norm)
+        assert_equal(audited, results[0][-1])
         assert applied_alone == (rank != 1)
 
 

@@ -11,16 +11,35 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.activation = nn.Parameter(torch.randn(2, 16, 16) * 200), nn.ReLU()
+
+    def forward(self, x):
+        return self.activation(x @ self.weight[0]) @ self.weight[1]
+
+
 class Block(nn.Module):
     def __init__(self, fault=None):
         super().__init__()
         self.fault = fault
         self.norm, self.up, self.down = nn.LayerNorm(16), nn.Linear(16, 16), nn.Linear(16, 16)
+        if fault == "values":
+            self.value = nn.Linear(16, 16)
+            self.value.weight.data *= 2e5
+        if fault == "experts":
+            self.down = Experts()
 
     def forward(self, x):
         hidden = self.up(self.norm(x))
         if self.fault == "scores":
             hidden = ((hidden * 400) @ (hidden * 400).T).mul(1e-5).softmax(-1) @ hidden
+        if self.fault == "values":
+            keys = self.norm(x)[None]
+            hidden = nn.functional.scaled_dot_product_attention(
+                keys, keys, self.value(hidden)[None]
+            )[0]
         if self.fault == "gate":
             hidden = ((hidden * 400) * (hidden * 400)).to(self.down.weight.dtype)
         out = self.down(hidden)
@@ -58,7 +77,14 @@ def audit(model):
 @pytest.mark.parametrize("checkpointed", [False, True])
 @pytest.mark.parametrize("mode", ["autocast", "half before", "half after"])
 @pytest.mark.parametrize(
-    ("fault", "first"), [("layer", "blocks.1.down"), ("scores", "blocks.1"), ("gate", "blocks.1")]
+    ("fault", "first"),
+    [
+        ("layer", "blocks.1.down"),
+        ("scores", "blocks.1"),
+        ("gate", "blocks.1"),
+        ("values", "blocks.1.value"),
+        ("experts", "blocks.1.down"),
+    ],
 )
 def test_the_cure_gives_fp32s_loss_and_gradients(fault, first, mode, checkpointed):
     reference, model = Model(fault), Model(fault, checkpointed)
@@ -86,9 +112,28 @@ def test_the_cure_gives_fp32s_loss_and_gradients(fault, first, mode, checkpointe
     ]
 
 
+def test_autocast_inside_forward_does_not_reach_the_audit():
+    model = Model("layer")
+    expected = audit(model)
+    model.forward = torch.autocast("cpu", torch.float16)(model.forward)  # As Accelerate has it.
+    assert audit(model) == expected
+
+
+def test_the_cure_holds_where_pytorch_has_a_fused_path():
+    torch.manual_seed(1)
+    model, x = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval(), torch.randn(2, 3, 8)
+    with torch.no_grad():
+        for layer in (model.linear1, model.linear2):
+            layer.weight *= 1000
+        expected = model(x)
+        misfits = keel_torch.audit_fp16(model.half(), lambda: model(x.half()))
+        cured = keel_torch.keep_in_fp32(model, misfits)(x.half())
+    torch.testing.assert_close(cured.float(), expected, rtol=0, atol=0.01)
+
+
 def test_modules_may_be_given_by_name():
     model = Model("scores").half()
-    keel_torch.keep_in_fp32(model, "blocks.1")
+    keel_torch.keep_in_fp32(model, "bl*.1")
     assert model(TOKENS).item() == pytest.approx(Model("scores")(TOKENS).item(), rel=2e-3)
     with pytest.raises(ValueError, match="no module named 'model.blocks.1'; is it 'blocks.1'"):
         keel_torch.keep_in_fp32(model, ["model.blocks.1"])
@@ -109,8 +154,11 @@ def test_the_audit_leaves_no_trace_and_a_kept_norm_still_learns():
     with pytest.raises(RuntimeError):
         keel_torch.audit_fp16(model, lambda: model(x[:, :2]))
     assert_equal([model.state_dict(), torch.get_rng_state()], before)
-    keel_torch.keep_in_fp32(model, ["1"])[1](x)
-    assert model[1].running_mean.tolist() == pytest.approx([0.1] * 3, rel=1e-3)
+    keel_torch.keep_in_fp32(model, ["1"])[1](x.float() * 1e6)
+    assert model[1].running_mean.tolist() == pytest.approx([1e5] * 3)
+    model[1].running_var.fill_(math.nan)
+    with pytest.warns(UserWarning, match="spoiled '1.running_var'"):
+        keel_torch.audit_fp16(model, lambda: model(x))
 
 
 def test_an_audit_that_can_show_nothing_says_so():

@@ -85,8 +85,18 @@ def test_optimizers_share_a_scale_and_skip_alone():
         for optimizer in optimizers:
             scaler.step(optimizer)
         scaler.update()
+        assert scaler.report().applied == (spoiled is None)
     assert (a.item(), b.item(), scaler.get_scale()) == (-2, -2, 16)
     assert scaler.report(optimizers[0]).skips == 1
+
+
+def test_a_bad_loss_does_not_stop_an_optimizer_whose_gradients_are_sound():
+    a, b, scaler = parameter(0), parameter(0), keel_torch.GradScaler()
+    for w, factor in ((a, math.nan), (b, 1)):
+        scaler.scale(w.sum() * factor).backward()
+        scaler.step(torch.optim.SGD([w], lr=1))
+    scaler.update()
+    assert (a.item(), b.item(), scaler.get_scale()) == (0, -1, 65536)
 
 
 def test_sparse_gradients_are_unscaled():

@@ -7,6 +7,7 @@ from pathlib import Path
 import keel_torch
 import pytest
 import torch
+import torch.distributed.checkpoint.state_dict as checkpoint
 from support import assert_equal, loss_of, mlp, through_a_file, train, weights
 
 
@@ -111,6 +112,15 @@ def test_a_load_shares_no_memory_and_overwrites_none():
     train(other_model, other, range(1))
     for now, then in zip(held, before, strict=True):
         assert_same_state(now, then)
+
+
+def test_a_flattened_state_keeps_the_scale():
+    (model, optimizer), (again, resumed) = start(), start()
+    train(model, optimizer, range(4))
+    options = checkpoint.StateDictOptions(flatten_optimizer_state_dict=True)
+    saved = checkpoint.get_optimizer_state_dict(model, optimizer, options=options)
+    checkpoint.set_optimizer_state_dict(again, resumed, saved, options=options)
+    assert resumed.get_scale() == 128
 
 
 def test_a_deep_copy_goes_on_alike():

@@ -81,6 +81,27 @@ def test_losses_of_one_step_add_up_and_discarded_ones_do_not():
     assert (optimizer.report().loss, optimizer.report().grad_norm) == (1.5, 0.75)
 
 
+def test_gradients_may_be_cleared_by_the_model_or_after_the_loss_is_scaled():
+    model = mlp()
+    optimizer = keel_torch.SGD(model.parameters(), loss_scale=8)
+    optimizer.backward(loss_of(model, 0) * math.nan)
+    for clear in (model.zero_grad, optimizer.zero_grad):
+        scaled = optimizer.scale(loss := loss_of(model, 0))
+        clear()
+        scaled.backward()
+        optimizer.step()
+        assert (optimizer.report().applied, optimizer.report().loss) == (True, loss.item())
+
+
+def test_clipping_scaled_gradients_is_warned_of():
+    model = mlp()
+    optimizer = keel_torch.SGD(model.parameters(), loss_scale="dynamic")
+    optimizer.backward(loss_of(model, 0))
+    nn.utils.clip_grad_norm_(model.parameters(), 1)
+    with pytest.warns(UserWarning, match="clip_grad_norm_.*max_grad_norm"):
+        optimizer.step()
+
+
 def test_gradients_that_were_never_scaled_are_refused():
     w = parameter(1)
     optimizer = keel_torch.SGD([w], loss_scale="dynamic")
@@ -153,6 +174,37 @@ def test_a_model_may_be_converted_and_its_state_replaced_between_steps():
     assert step() == [-0.125, 0.375]
     optimizer.state.clear()
     assert (step(), optimizer.report().updates) == ([-0.375, 0.125], 4)
+
+
+def test_state_may_be_moved_through_data():
+    w = parameter(0)
+    optimizer = keel_torch.SGD([w], lr=1, momentum=0.5)
+    w.grad = torch.ones_like(w)
+    for _ in range(3):
+        optimizer.step()
+        for value in optimizer.state[w].values():
+            value.data = value.data.cpu().clone()
+    assert [value.item() for value in optimizer.state_dict()["state"][0].values()] == [1.75, 3]
+
+
+@pytest.mark.parametrize("freed", [lambda w: w, lambda w: w.grad])
+def test_a_tensor_whose_memory_was_freed_is_refused(freed):
+    w = parameter(1, 2)
+    optimizer = keel_torch.SGD([("w", w)])
+    w.grad = torch.ones_like(w)
+    optimizer.step()
+    freed(w).untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="'w' or its gradient has no memory"):
+        optimizer.step()
+
+
+def test_a_late_first_gradient_does_not_cost_the_snapshots():
+    w, late = parameter(1), parameter(1)
+    optimizer = keel_torch.SGD([w, late], rollback=True)
+    assert step_on(optimizer, w, [1.0]).applied
+    w.data.fill_(math.nan)
+    late.grad = torch.ones_like(late)
+    assert step_on(optimizer, w, [1.0]).rolled_back and w.item() == 1
 
 
 def test_autograd_sees_that_the_weights_changed():

@@ -2,6 +2,7 @@
 
 import math
 
+import accelerate
 import keel_torch
 import pytest
 import snippets
@@ -77,6 +78,7 @@ def test_a_skip_holds_the_schedule_and_is_logged(fp16, tmp_path):
     assert set(types) == {torch.float16 if fp16 else torch.float32}
     assert logged(trainer, "cause") == ["none", *["non_finite_loss"] * 2, *["none"] * 3]
     assert logged(trainer, "learning_rate") == pytest.approx([n / 600 for n in (6, 5, 5, 5, 4, 3)])
+    assert list(map(math.isnan, logged(trainer, "loss"))) == [False, True, True] + [False] * 3
     assert logged(trainer, "loss_scale") == [65536 if fp16 else 1] * 6
     assert logged(trainer, "skipped_steps")[-1] == trainer.report().skips == 2
     assert "'transformer.h.0.mlp.c_fc'" in trainer.state.log_history[2]["report"]
@@ -145,11 +147,43 @@ def test_the_manuals_code_trains(tmp_path):
     assert snippets.trainer(tiny_model(), args, samples()).updates == 2
 
 
+def test_it_mixes_with_the_seq2seq_trainer(tmp_path):
+    class Mixed(keel_torch.hf.Trainer, transformers.Seq2SeqTrainer):
+        pass
+
+    args = transformers.Seq2SeqTrainingArguments(str(tmp_path), use_cpu=True, max_steps=1)
+    trainer = Mixed(tiny_model("t5"), args, train_dataset=samples(), global_batch=9)
+    trainer.train()
+    assert trainer.report().applied
+
+
+def test_a_plain_accelerator_can_have_keels_scaler():
+    accelerator, model = accelerate.Accelerator(cpu=True), nn.Linear(1, 1)
+    model, optimizer = snippets.accelerated(accelerator, model)
+    for factor in (1, math.nan):
+        accelerator.backward(model(torch.ones(1)).sum() * factor)
+        optimizer.step()
+        assert accelerator.optimizer_step_was_skipped == math.isnan(factor)
+    assert accelerator.scaler.report().cause == "non_finite_loss"
+
+
 def test_deepspeed_is_refused(tmp_path):
     args = transformers.TrainingArguments(str(tmp_path), use_cpu=True)
     args.deepspeed = "ds_config.json"
     with pytest.raises(ValueError, match="deepspeed"):
         keel_torch.hf.Trainer(nn.Linear(1, 1), args)
+
+
+def test_saved_arguments_serve_again_and_may_change(tmp_path):
+    trainer_for(tmp_path, keel=dict(global_batch=5), max_steps=1).train()
+    args = torch.load(tmp_path / "checkpoint-1" / "training_args.bin", weights_only=False)
+    trainer = keel_torch.hf.Trainer(tiny_model(), args, train_dataset=samples(), global_batch=5)
+    for clip in (0.01, 0.02):
+        trainer.args.max_grad_norm = clip
+        trainer.train()
+        assert trainer.report().clip_factor * trainer.report().grad_norm == pytest.approx(
+            clip, 1e-4
+        )
 
 
 def test_a_resume_with_another_global_batch_is_refused(tmp_path):

@@ -124,6 +124,19 @@ def test_evaluation_copies_and_earlier_steps_are_not_blamed():
     assert step(model, optimizer).probe == "b"
 
 
+def test_a_dropped_batch_is_not_blamed_but_clearing_before_backward_loses_nothing():
+    model = chain(a=torch.log)
+    optimizer = watched(model)
+    loss = loss_of(model, 0)
+    optimizer.zero_grad()
+    optimizer.backward(loss)
+    optimizer.step()
+    assert optimizer.report().probe == "a"
+    loss_of(model, 0)
+    model.a.function = lambda x: (x * 0).sqrt()
+    assert step(model, optimizer).cause == "scale_too_high"
+
+
 def test_it_can_wait_for_a_failure():
     model = chain(a=torch.tanh)
     optimizer = watched(model, after_failure=True)

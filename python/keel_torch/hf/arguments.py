@@ -35,7 +35,7 @@ def check_arguments(args: TrainingArguments, global_batch: int | None) -> None:
         return
     if not isinstance(global_batch, int) or isinstance(global_batch, bool) or global_batch < 1:
         raise ValueError(f"keel: global_batch must be a whole number above 0, not {global_batch!r}")
-    if args.gradient_accumulation_steps != 1:
+    if args.gradient_accumulation_steps not in (1, getattr(args, "_keel_rounds", 1)):
         raise ValueError(
             "keel: global_batch takes the place of gradient_accumulation_steps, which is "
             f"{args.gradient_accumulation_steps}; leave that out"
@@ -72,10 +72,11 @@ def apply_arguments(optimizer: Optimizer, args: TrainingArguments, options: dict
     """Gives an optimizer the arguments' clip, a loss scale if it needs one, and `options`."""
     settings = replace(optimizer._stepper.settings, **options)
     clip = args.max_grad_norm if 0 < args.max_grad_norm < float("inf") else None
-    if settings.max_grad_norm not in (None, clip):
+    own = optimizer.__dict__.setdefault("_clip_before_trainer", settings.max_grad_norm)
+    if own not in (None, clip):
         raise ValueError(
-            f"keel: the optimizer's max_grad_norm is {settings.max_grad_norm}, but the "
-            f"TrainingArguments' is {args.max_grad_norm}; give it only there"
+            f"keel: the optimizer's max_grad_norm is {own}, but the TrainingArguments' is "
+            f"{args.max_grad_norm}; give it only there"
         )
     settings = replace(settings, max_grad_norm=clip)
     trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]

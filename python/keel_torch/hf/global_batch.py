@@ -56,7 +56,9 @@ class GlobalBatchTrainer(transformers.Trainer):
         if self.global_batch is None:
             return super().get_train_dataloader()
         plan = self._plan(self.global_batch)
-        self.args.gradient_accumulation_steps = plan.rounds(self.global_batch)
+        # The second name marks it as keel's doing, in arguments that are saved and used again.
+        rounds = plan.rounds(self.global_batch)
+        self.args.gradient_accumulation_steps = self.args._keel_rounds = rounds
         return self._loader(super().get_train_dataloader(), plan)
 
     def get_resumed_dataloader(self, dataloader: DataLoader[Any], num_batches: int) -> Any:

@@ -49,6 +49,7 @@ class Trainer(GlobalBatchTrainer):
         self._hooks = ExitStack()
         self._last: Report | None = None
         self._unlogged: Report | None = None
+        self._applied_since_log = False
         self._shares = deque()
         # A copy, because the passes in an update are set for this number of ranks.
         super().__init__(model, args if global_batch is None else copy(args), *others, **keywords)
@@ -118,6 +119,7 @@ class Trainer(GlobalBatchTrainer):
 
     def _after_step(self, *_: Any) -> None:
         self._last = self.report()
+        self._applied_since_log |= self._last.applied
         if self._last.cause is not None:
             self._unlogged = self._last
         # The loop reads this, and holds the schedule back.
@@ -127,6 +129,9 @@ class Trainer(GlobalBatchTrainer):
         if "loss" in logs and self._last is not None:
             logs["grad_norm"], logs["loss_scale"] = self._last.grad_norm, self._last.loss_scale
             logs["skipped_steps"], logs["cause"] = self._last.skips, "none"
+            if not self._applied_since_log and self._last.loss is not None:
+                logs["loss"] = self._last.loss  # The loop's filter would show a NaN as 0.
+            self._applied_since_log = False
             if self._unlogged is not None:
                 logs["cause"], logs["report"] = self._unlogged.cause, str(self._unlogged)
                 self._unlogged = None
