@@ -41,6 +41,8 @@ class Optimizer(torch.optim.Optimizer):
     """The settings that show a saved group to be this rule's."""
 
     _binding: Binding | None
+    _first_grads: list[tuple[Tensor, int]]
+    """Before the first step, each gradient and its version as the backward pass left it."""
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], options: Options) -> None:
         self._begin(Settings.of(options))
@@ -181,7 +183,7 @@ class Optimizer(torch.optim.Optimizer):
     def _begin(self, settings: Settings, evidence: Evidence | None = None) -> None:
         self._stepper = Stepper(settings, evidence or Evidence())
         self._binding = None
-        self._first_grads: list[tuple[Tensor, int]] = []
+        self._first_grads = []
 
     def _change_settings(self, settings: Settings) -> None:
         counters = self._stepper.counters()
