@@ -164,7 +164,7 @@ def check_counts(simulator):
         subprocess.run(command, check=True)
         counts = json.loads(report.read_text())["ranges"]["profiler"]
     found = {key: counts[key] for key in ("launches", "host_syncs", "allocations")}
-    assert found == {"launches": 8, "host_syncs": 0, "allocations": 0}, found
+    assert found == {"launches": 8, "host_syncs": 0, "allocations": {}}, found
     print("Two steps of 500 moved gradients:", found)
 
 
