@@ -29,7 +29,7 @@ class _Entry(NamedTuple):
 def _listed(optimizer: torch.optim.Optimizer) -> list[Any]:
     """Every object that a binding depends on being the same one."""
     groups = optimizer.param_groups
-    return [*groups, *chain.from_iterable(group["params"] for group in groups)]
+    return [*groups, *_tensors.parameters_in(groups)]
 
 
 def _state_addresses(optimizer: torch.optim.Optimizer, sharded: bool) -> list[int]:

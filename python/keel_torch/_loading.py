@@ -10,7 +10,7 @@ from torch import Tensor
 from . import _state
 from ._binding import ParamGroup
 from ._settings import StateName
-from ._tensors import parameter_names
+from ._tensors import parameter_names, parameters_in
 
 
 def groups_of(
@@ -45,7 +45,7 @@ def read_state(
 ) -> None:
     """Fills `states`, and lists in `arrays` what must still be copied into them."""
     keys = [key for group in saved["param_groups"] for key in group["params"]]
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = parameters_in(optimizer.param_groups)
     for key in saved["state"].keys() - keys:
         raise ValueError(f"keel: the saved state has an entry {key!r}, which no saved group lists")
     names = parameter_names(optimizer.param_groups)

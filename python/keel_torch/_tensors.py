@@ -1,6 +1,7 @@
 """PyTorch's tensors as the native module takes them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -51,6 +52,10 @@ def is_dense(tensor: Tensor) -> bool:
     """Whether its elements fill a stretch of memory, in any order."""
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     return tensor.permute(order).is_contiguous()
+
+
+def parameters_in(groups: Sequence[dict[str, Any]]) -> Iterator[Tensor]:
+    return chain.from_iterable(group["params"] for group in groups)
 
 
 def parameter_names(groups: Sequence[dict[str, Any]]) -> list[str]:

@@ -20,7 +20,7 @@ class Unscaler:
 
     def run(self, optimizer: torch.optim.Optimizer) -> None:
         groups = optimizer.param_groups
-        listed = [parameter for group in groups for parameter in group["params"]]
+        listed = _tensors.parameters_in(groups)
         names = dict(zip(listed, _tensors.parameter_names(groups), strict=True))
         grads = {p: _values(name, p) for p, name in names.items() if p.grad is not None}
         device = _tensors.common_device((names[p], grad) for p, grad in grads.items())

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
@@ -15,6 +15,7 @@ from ._binding import Binding, ParamGroup
 from ._evidence import Evidence
 from ._settings import Options, Settings
 from ._stepper import Stepper, progress_text, read_progress
+from ._tensors import parameters_in
 from .report import Report, TrainingError
 
 _Loss = TypeVar("_Loss")
@@ -68,7 +69,9 @@ class Optimizer(torch.optim.Optimizer):
         self._scaled(loss).backward(**arguments)
         if self._binding is None and self._stepper.settings.loss_scale is not None:
             self._first_grads = [
-                (p.grad, p.grad._version) for p in self._all() if p.grad is not None
+                (p.grad, p.grad._version)
+                for p in parameters_in(self.param_groups)
+                if p.grad is not None
             ]
 
     @overload
@@ -195,9 +198,6 @@ class Optimizer(torch.optim.Optimizer):
         self._binding = Binding(self, self._stepper, self._rule_of, self._slot_names)
         return self._binding
 
-    def _all(self) -> Iterator[Tensor]:
-        return (parameter for group in self.param_groups for parameter in group["params"])
-
     def _scaled(self, loss: Tensor) -> Tensor:
         if self._stepper.settings.loss_scale is None:
             return loss
@@ -206,13 +206,15 @@ class Optimizer(torch.optim.Optimizer):
     def _keep(self, loss: Tensor) -> None:
         evidence = self._stepper.evidence
         # The model's own zero_grad has discarded the earlier ones. FSDP may only be holding back.
-        if all(p.grad is None and not isinstance(p, DTensor) for p in self._all()):
+        if all(
+            p.grad is None and not isinstance(p, DTensor) for p in parameters_in(self.param_groups)
+        ):
             evidence.loss = None
         with torch.no_grad():
             evidence.add_loss(loss)
 
     def _refuse_unscaled_gradients(self) -> None:
-        if any(parameter.grad is not None for parameter in self._all()):
+        if any(parameter.grad is not None for parameter in parameters_in(self.param_groups)):
             raise RuntimeError(
                 f"keel: loss_scale is {self._stepper.settings.loss_scale!r}, but no loss has been "
                 "scaled for this step; call optimizer.backward(loss) in place of loss.backward(). "

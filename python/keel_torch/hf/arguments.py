@@ -7,6 +7,7 @@ import torch
 import transformers
 from transformers import TrainingArguments
 
+from .._tensors import parameters_in
 from ..optimizer import Optimizer
 from ..rules import SGD, AdamW, Lion
 
@@ -79,7 +80,7 @@ def apply_arguments(optimizer: Optimizer, args: TrainingArguments, options: dict
             f"{args.max_grad_norm}; give it only there"
         )
     settings = replace(settings, max_grad_norm=clip)
-    trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    trained = [p for p in parameters_in(optimizer.param_groups) if p.requires_grad]
     in_fp16 = args.fp16 or any(parameter.dtype == torch.float16 for parameter in trained)
     if in_fp16 and settings.loss_scale is None and "loss_scale" not in options:
         settings = replace(settings, loss_scale="dynamic")

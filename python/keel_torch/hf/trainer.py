@@ -82,7 +82,7 @@ class Trainer(GlobalBatchTrainer):
         self._configure()
         return prepared
 
-    def _configure(self) -> Optimizer:
+    def _configure(self) -> None:
         """May be repeated."""
         optimizer = self._keel_optimizer()
         arguments.apply_arguments(optimizer, self.args, self._options)
@@ -97,7 +97,6 @@ class Trainer(GlobalBatchTrainer):
                 watch_model(model, optimizer, after_failure=self._watches == "after_failure")
             )
         self._hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
-        return optimizer
 
     def _keel_optimizer(self) -> Optimizer:
         optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
