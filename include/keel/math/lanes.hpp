@@ -129,6 +129,11 @@ struct Scalar : Portable<1> {
   KEEL_HD KEEL_INLINE static V load_bytes(std::uint8_t const* from) {
     return {{static_cast<float>(*from)}};
   }
+  KEEL_HD KEEL_INLINE static W load_codes(std::uint8_t const* from) { return {{*from}}; }
+  KEEL_HD KEEL_INLINE static void store_codes(std::uint8_t* to, W x) {
+    *to = static_cast<std::uint8_t>(x.lane[0]);
+  }
+  KEEL_HD KEEL_INLINE static W spread_largest(W x) { return x; }
   template <Element T>
   KEEL_HD KEEL_INLINE static void store(T* to, V x) {
     store_element(to, x.lane[0]);
@@ -203,4 +208,64 @@ KEEL_HD KEEL_INLINE V sign(V x) {
 }
 
 }  // namespace math
+
+namespace detail {
+
+/// Sums of squares, lane by lane. An instruction set may overload these to keep fewer.
+template <math::Value V>
+KEEL_HD KEEL_INLINE V add_squares(V x) {
+  return x * x;
+}
+template <math::Value V>
+KEEL_HD KEEL_INLINE V add_squares(V x, V sums) {
+  return math::fma(x, x, sums);
+}
+
+/// The 32-bit integers beside a `Lanes`, with operators that wrap. Shifts bring in zeros.
+template <Arithmetic A>
+struct Bits {
+  typename A::W words;
+
+  Bits() = default;
+  KEEL_HD KEEL_INLINE explicit Bits(typename A::W x) : words(x) {}
+  KEEL_DETAIL_ANY_SPACE
+  KEEL_HD KEEL_INLINE Bits(std::uint32_t x) : words(A::splat_word(x)) {}
+  /// The bits of those floats.
+  KEEL_DETAIL_ANY_SPACE
+  KEEL_HD KEEL_INLINE explicit Bits(Lanes<A> x) : words(A::to_words(x.floats)) {}
+
+  KEEL_DETAIL_ANY_SPACE
+  [[nodiscard]] KEEL_HD KEEL_INLINE Lanes<A> as_floats() const {
+    return Lanes<A>(A::to_floats(words));
+  }
+
+  KEEL_DETAIL_ANY_SPACE
+  KEEL_HD KEEL_INLINE Bits operator+(Bits x) const { return Bits(A::wrap_add(words, x.words)); }
+  KEEL_DETAIL_ANY_SPACE
+  KEEL_HD KEEL_INLINE Bits operator-(Bits x) const { return Bits(A::wrap_sub(words, x.words)); }
+  KEEL_DETAIL_ANY_SPACE
+  KEEL_HD KEEL_INLINE Bits operator&(Bits x) const { return Bits(A::bit_and(words, x.words)); }
+  KEEL_DETAIL_ANY_SPACE
+  KEEL_HD KEEL_INLINE Bits operator|(Bits x) const { return Bits(A::bit_or(words, x.words)); }
+  KEEL_DETAIL_ANY_SPACE
+  KEEL_HD KEEL_INLINE Bits operator<<(std::uint8_t places) const {
+    return Bits(A::shift_left(words, places));
+  }
+  KEEL_DETAIL_ANY_SPACE
+  KEEL_HD KEEL_INLINE Bits operator>>(std::uint8_t places) const {
+    return Bits(A::shift_right(words, places));
+  }
+
+  // These two compare as signed numbers.
+  KEEL_DETAIL_ANY_SPACE
+  [[nodiscard]] KEEL_HD KEEL_INLINE Bits at_least(Bits x) const {
+    return Bits(A::max_signed(words, x.words));
+  }
+  KEEL_DETAIL_ANY_SPACE
+  [[nodiscard]] KEEL_HD KEEL_INLINE Bits at_most(Bits x) const {
+    return Bits(A::min_signed(words, x.words));
+  }
+};
+
+}  // namespace detail
 }  // namespace keel

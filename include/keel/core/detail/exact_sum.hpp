@@ -6,10 +6,31 @@
 
 namespace keel::detail {
 
-/// How a word of a record is combined with another. CUDA has an atomic counterpart.
+/// How a word of a record is combined with another.
 struct PlainCombine {
   KEEL_HD static void add(std::uint64_t& word, std::uint64_t x) { word += x; }
   KEEL_HD static void maximum(std::uint64_t& word, std::uint64_t x) { word = greatest(word, x); }
+};
+
+/// The same for words that other threads write too. Integer atomics commute exactly.
+struct AtomicCombine {
+  KEEL_HD static void add(std::uint64_t& word, std::uint64_t x) {
+#if defined(__CUDA_ARCH__)
+    if (x != 0) atomicAdd(reinterpret_cast<unsigned long long*>(&word), x);
+#else
+    if (x != 0) __atomic_fetch_add(&word, x, __ATOMIC_RELAXED);
+#endif
+  }
+  KEEL_HD static void maximum(std::uint64_t& word, std::uint64_t x) {
+#if defined(__CUDA_ARCH__)
+    if (x != 0) atomicMax(reinterpret_cast<unsigned long long*>(&word), x);
+#else
+    std::uint64_t seen = __atomic_load_n(&word, __ATOMIC_RELAXED);
+    while (seen < x && !__atomic_compare_exchange_n(&word, &seen, x, true, __ATOMIC_RELAXED,
+                                                    __ATOMIC_RELAXED)) {
+    }
+#endif
+  }
 };
 
 template <class C>

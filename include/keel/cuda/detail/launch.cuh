@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include <keel/core/detail/bits.hpp>
+#include <keel/core/detail/exact_sum.hpp>
 #include <keel/cuda/error.cuh>
 
 namespace keel::detail {
@@ -71,15 +71,5 @@ __device__ KEEL_INLINE std::int64_t warp_in_grid() {
 __device__ KEEL_INLINE std::int64_t warps_in_grid() {
   return std::int64_t{gridDim.x} * warps_in_block();
 }
-
-/// `PlainCombine` for words that other threads write too. Integer atomics commute exactly.
-struct AtomicCombine {
-  __device__ static void add(std::uint64_t& word, std::uint64_t x) {
-    if (x != 0) atomicAdd(reinterpret_cast<unsigned long long*>(&word), x);
-  }
-  __device__ static void maximum(std::uint64_t& word, std::uint64_t x) {
-    if (x != 0) atomicMax(reinterpret_cast<unsigned long long*>(&word), x);
-  }
-};
 
 }  // namespace keel::detail

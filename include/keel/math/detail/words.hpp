@@ -28,6 +28,9 @@ template <class A>
 concept WordArithmetic = requires(typename A::W x) {
   { A::splat_word(0U) } -> std::same_as<typename A::W>;
   A::wrap_add(x, x), A::wrap_mul(x, x), A::bit_and(x, x), A::bit_xor(x, x);
+  A::wrap_sub(x, x), A::bit_or(x, x), A::max_signed(x, x), A::min_signed(x, x);
+  { A::largest_word(x) } -> std::same_as<std::uint32_t>;  // Of words below 2^31.
+  { A::count_negative(x) } -> std::same_as<std::uint32_t>;
   A::shift_left(x, 1), A::shift_right(x, 1), A::shift_signed(x, 1);
 };
 
@@ -51,6 +54,34 @@ struct PortableWords {
   KEEL_HD static W bit_xor(W a, W b) {
     return fill_lanes<W>([&](int i) { return a.lane[i] ^ b.lane[i]; });
   }
+  KEEL_HD static W wrap_sub(W a, W b) {
+    return fill_lanes<W>([&](int i) { return a.lane[i] - b.lane[i]; });
+  }
+  KEEL_HD static W bit_or(W a, W b) {
+    return fill_lanes<W>([&](int i) { return a.lane[i] | b.lane[i]; });
+  }
+  KEEL_HD static W max_signed(W a, W b) {
+    return fill_lanes<W>([&](int i) {
+      return static_cast<std::uint32_t>(greatest(as_signed(a.lane[i]), as_signed(b.lane[i])));
+    });
+  }
+  KEEL_HD static W min_signed(W a, W b) {
+    return fill_lanes<W>([&](int i) {
+      return static_cast<std::uint32_t>(least(as_signed(a.lane[i]), as_signed(b.lane[i])));
+    });
+  }
+  KEEL_HD static std::uint32_t largest_word(W a) {
+    std::uint32_t top = 0;
+    KEEL_DETAIL_UNROLL
+    for (std::uint32_t const word : a.lane) top = greatest(top, word);
+    return top;
+  }
+  KEEL_HD static std::uint32_t count_negative(W a) {
+    std::uint32_t count = 0;
+    KEEL_DETAIL_UNROLL
+    for (std::uint32_t const word : a.lane) count += word >> 31;
+    return count;
+  }
   KEEL_HD static W shift_left(W a, std::uint8_t places) {
     return fill_lanes<W>([&](int i) { return a.lane[i] << places; });
   }
@@ -58,10 +89,12 @@ struct PortableWords {
     return fill_lanes<W>([&](int i) { return a.lane[i] >> places; });
   }
   KEEL_HD static W shift_signed(W a, std::uint8_t places) {
-    return fill_lanes<W>([&](int i) {
-      return static_cast<std::uint32_t>(static_cast<std::int32_t>(a.lane[i]) >> places);
-    });
+    return fill_lanes<W>(
+        [&](int i) { return static_cast<std::uint32_t>(as_signed(a.lane[i]) >> places); });
   }
+
+ private:
+  KEEL_HD static std::int32_t as_signed(std::uint32_t x) { return static_cast<std::int32_t>(x); }
 };
 
 }  // namespace keel::detail

@@ -50,6 +50,24 @@ struct Avx2 {
   KEEL_AVX2 static W wrap_mul(W a, W b) { return out_words(_mm256_mullo_epi32(in(a), in(b))); }
   KEEL_AVX2 static W bit_and(W a, W b) { return out_words(_mm256_and_si256(in(a), in(b))); }
   KEEL_AVX2 static W bit_xor(W a, W b) { return out_words(_mm256_xor_si256(in(a), in(b))); }
+  KEEL_AVX2 static W wrap_sub(W a, W b) { return out_words(_mm256_sub_epi32(in(a), in(b))); }
+  KEEL_AVX2 static W bit_or(W a, W b) { return out_words(_mm256_or_si256(in(a), in(b))); }
+  KEEL_AVX2 static W max_signed(W a, W b) { return out_words(_mm256_max_epi32(in(a), in(b))); }
+  KEEL_AVX2 static W min_signed(W a, W b) { return out_words(_mm256_min_epi32(in(a), in(b))); }
+  /// `largest_word` in every lane.
+  KEEL_AVX2 static W spread_largest(W x) {
+    KEEL_DETAIL_UNROLL
+    for (int gap = width / 2; gap > 0; gap /= 2)
+      x = max_signed(x, out_words(_mm256_castps_si256(in(move_down(to_floats(x), gap)))));
+    return x;
+  }
+  KEEL_AVX2 static std::uint32_t largest_word(W x) {
+    return static_cast<std::uint32_t>(_mm256_cvtsi256_si32(in(spread_largest(x))));
+  }
+  KEEL_AVX2 static std::uint32_t count_negative(W x) {
+    return static_cast<std::uint32_t>(
+        __builtin_popcount(static_cast<unsigned>(_mm256_movemask_ps(in(to_floats(x))))));
+  }
   KEEL_AVX2 static W shift_left(W a, std::uint8_t n) {
     return out_words(_mm256_slli_epi32(in(a), n));
   }
@@ -77,7 +95,7 @@ struct Avx2 {
     return out(larger);
   }
 
-  /// Moves lanes [gap, 2 * gap) to the front.
+  /// Swaps lanes that lie `gap` apart, which moves [gap, 2 * gap) to the front.
   KEEL_AVX2 static V move_down(V x, int gap) {
     if (gap == 4) return out(_mm256_permute2f128_ps(in(x), in(x), 1));
     return out(gap == 2 ? _mm256_permute_ps(in(x), 0x4e) : _mm256_permute_ps(in(x), 0xb1));
@@ -106,6 +124,16 @@ struct Avx2 {
   }
   KEEL_AVX2 static V load_bytes(std::uint8_t const* from) {
     return out(_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))));
+  }
+
+  KEEL_AVX2 static W load_codes(std::uint8_t const* from) {
+    return out_words(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+  }
+  /// For words below 256.
+  KEEL_AVX2 static void store_codes(std::uint8_t* to, W x) {
+    __m128i const halves =
+        _mm_packus_epi32(_mm256_castsi256_si128(in(x)), _mm256_extracti128_si256(in(x), 1));
+    _mm_storeu_si64(to, _mm_packus_epi16(halves, halves));
   }
 
   KEEL_AVX2 static void store(float* to, V x) { _mm256_storeu_ps(to, in(x)); }

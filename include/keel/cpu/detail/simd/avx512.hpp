@@ -54,6 +54,27 @@ struct Avx512 {
   KEEL_AVX512 static W wrap_mul(W a, W b) { return out_words(_mm512_mullo_epi32(in(a), in(b))); }
   KEEL_AVX512 static W bit_and(W a, W b) { return out_words(_mm512_and_si512(in(a), in(b))); }
   KEEL_AVX512 static W bit_xor(W a, W b) { return out_words(_mm512_xor_si512(in(a), in(b))); }
+  KEEL_AVX512 static W wrap_sub(W a, W b) { return out_words(_mm512_sub_epi32(in(a), in(b))); }
+  KEEL_AVX512 static W bit_or(W a, W b) { return out_words(_mm512_or_si512(in(a), in(b))); }
+  KEEL_AVX512 static W max_signed(W a, W b) {
+    return out_words(_mm512_maskz_max_epi32(all, in(a), in(b)));
+  }
+  KEEL_AVX512 static W min_signed(W a, W b) {
+    return out_words(_mm512_maskz_min_epi32(all, in(a), in(b)));
+  }
+  /// `largest_word` in every lane.
+  KEEL_AVX512 static W spread_largest(W x) {
+    KEEL_DETAIL_UNROLL
+    for (int gap = width / 2; gap > 0; gap /= 2)
+      x = max_signed(x, out_words(_mm512_castps_si512(in(move_down(to_floats(x), gap)))));
+    return x;
+  }
+  KEEL_AVX512 static std::uint32_t largest_word(W x) {
+    return static_cast<std::uint32_t>(_mm512_cvtsi512_si32(in(spread_largest(x))));
+  }
+  KEEL_AVX512 static std::uint32_t count_negative(W x) {
+    return static_cast<std::uint32_t>(__builtin_popcount(_mm512_cmplt_epi32_mask(in(x), words(0))));
+  }
   KEEL_AVX512 static W shift_left(W a, std::uint8_t n) {
     return out_words(_mm512_maskz_slli_epi32(all, in(a), n));
   }
@@ -76,7 +97,7 @@ struct Avx512 {
     return out(larger);
   }
 
-  /// Moves lanes [gap, 2 * gap) to the front.
+  /// Swaps lanes that lie `gap` apart, which moves [gap, 2 * gap) to the front.
   KEEL_AVX512 static V move_down(V x, int gap) {
     if (gap == 8) return out(_mm512_maskz_shuffle_f32x4(all, in(x), in(x), 0x4e));
     if (gap == 4) return out(_mm512_maskz_shuffle_f32x4(all, in(x), in(x), 0xb1));
@@ -114,6 +135,15 @@ struct Avx512 {
   KEEL_AVX512 static V load_bytes(std::uint8_t const* from) {
     __m128i const bytes = _mm_loadu_si128(reinterpret_cast<__m128i const*>(from));
     return out(_mm512_maskz_cvtepi32_ps(all, _mm512_maskz_cvtepu8_epi32(all, bytes)));
+  }
+
+  KEEL_AVX512 static W load_codes(std::uint8_t const* from) {
+    return out_words(
+        _mm512_maskz_cvtepu8_epi32(all, _mm_loadu_si128(reinterpret_cast<__m128i const*>(from))));
+  }
+  /// For words below 256.
+  KEEL_AVX512 static void store_codes(std::uint8_t* to, W x) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(all, in(x)));
   }
 
   KEEL_AVX512 static void store(float* to, V x) { _mm512_storeu_ps(to, in(x)); }

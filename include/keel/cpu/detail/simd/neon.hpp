@@ -44,10 +44,21 @@ struct Neon {
   static W wrap_mul(W a, W b) { return out_words(vmulq_u32(in(a), in(b))); }
   static W bit_and(W a, W b) { return out_words(vandq_u32(in(a), in(b))); }
   static W bit_xor(W a, W b) { return out_words(veorq_u32(in(a), in(b))); }
+  static W wrap_sub(W a, W b) { return out_words(vsubq_u32(in(a), in(b))); }
+  static W bit_or(W a, W b) { return out_words(vorrq_u32(in(a), in(b))); }
+  static W max_signed(W a, W b) {
+    return out_words(vreinterpretq_u32_s32(vmaxq_s32(as_signed(a), as_signed(b))));
+  }
+  static W min_signed(W a, W b) {
+    return out_words(vreinterpretq_u32_s32(vminq_s32(as_signed(a), as_signed(b))));
+  }
+  static W spread_largest(W x) { return splat_word(largest_word(x)); }
+  static std::uint32_t largest_word(W x) { return vmaxvq_u32(in(x)); }
+  static std::uint32_t count_negative(W x) { return vaddvq_u32(vshrq_n_u32(in(x), 31)); }
   static W shift_left(W a, std::uint8_t n) { return out_words(in(a) << n); }
   static W shift_right(W a, std::uint8_t n) { return out_words(in(a) >> n); }
   static W shift_signed(W a, std::uint8_t n) {
-    return out_words(vreinterpretq_u32_s32(vreinterpretq_s32_u32(in(a)) >> n));
+    return out_words(vreinterpretq_u32_s32(as_signed(a) >> n));
   }
 
   static V if_less(V a, V b, V then, V otherwise) {
@@ -75,6 +86,18 @@ struct Neon {
     return out(vcvtq_f32_u32(uint32x4_t{from[0], from[1], from[2], from[3]}));
   }
 
+  static W load_codes(std::uint8_t const* from) {
+    std::uint32_t bytes;
+    std::memcpy(&bytes, from, sizeof bytes);
+    return out_words(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(bytes)))));
+  }
+  static void store_codes(std::uint8_t* to, W x) {
+    uint16x4_t const halves = vmovn_u32(in(x));
+    std::uint32_t const bytes =
+        vget_lane_u32(vreinterpret_u32_u8(vmovn_u16(vcombine_u16(halves, halves))), 0);
+    std::memcpy(to, &bytes, sizeof bytes);
+  }
+
   static void store(float* to, V x) { vst1q_f32(to, in(x)); }
   static void store(half* to, V x) { store16(to, vreinterpret_u16_f16(vcvt_f16_f32(in(x)))); }
   static void store(bfloat16* to, V x) {
@@ -91,6 +114,7 @@ struct Neon {
   static V out(float32x4_t x) { return {x}; }
   static V out(uint32x4_t x) { return out(vreinterpretq_f32_u32(x)); }
   static uint32x4_t in(W const& x) { return x.whole; }
+  static int32x4_t as_signed(W const& x) { return vreinterpretq_s32_u32(x.whole); }
   static W out_words(uint32x4_t x) { return {x}; }
 
   /// Stops the compiler from contracting a product, or from assuming that a value is finite.

@@ -40,16 +40,6 @@ struct alignas(16) Decision {
   std::int64_t update = 0;  ///< Counted from 1.
 };
 
-/// Sums of squares, lane by lane. An instruction set may overload these to keep fewer.
-template <math::Value V>
-KEEL_HD KEEL_INLINE V add_squares(V x) {
-  return x * x;
-}
-template <math::Value V>
-KEEL_HD KEEL_INLINE V add_squares(V x, V sums) {
-  return math::fma(x, x, sums);
-}
-
 /// Only a parameter that is taken by value accepts `{}`.
 template <UpdateRule Rule>
 struct CheckApply : std::true_type {
