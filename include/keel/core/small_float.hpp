@@ -2,8 +2,18 @@
 
 #include <concepts>
 #include <cstdint>
+#include <limits>
+#include <type_traits>
 
 #include <keel/core/float16.hpp>
+
+// Declared, not included, so that the CPU back end needs no CUDA header.
+// NOLINTBEGIN(bugprone-reserved-identifier)
+struct __nv_fp8_e4m3;
+struct __nv_fp8_e5m2;
+struct __nv_fp8_e8m0;
+struct __nv_fp4x2_e2m1;
+// NOLINTEND(bugprone-reserved-identifier)
 
 // Floats of eight bits and fewer. They are no `Element`: an array of them needs its scales.
 namespace keel {
@@ -99,11 +109,35 @@ using e5m2 = detail::SmallFloat<detail::E5m2>;
 /// fp4, up to 6, in the low bits of a byte. It has only finite values, so it always saturates.
 using e2m1 = detail::SmallFloat<detail::E2m1>;
 
-/// MXFP8's scale: 2^(bits - 127), or NaN for 255.
+/// Two `e2m1` values in one byte, as arrays hold them: the earlier is in the low four bits.
+struct e2m1x2 {
+  std::uint8_t bits;
+
+  KEEL_HD static constexpr e2m1x2 of(e2m1 first, e2m1 second) {
+    return {static_cast<std::uint8_t>((first.bits & 0xfU) | (second.bits & 0xfU) << 4)};
+  }
+
+  [[nodiscard]] KEEL_HD constexpr e2m1 first() const { return e2m1::from_bits(bits & 0xfU); }
+  [[nodiscard]] KEEL_HD constexpr e2m1 second() const { return e2m1::from_bits(bits >> 4); }
+};
+
+/// MXFP8's scale: 2^(bits - 127), or NaN for 255. It has no sign and no zero, so conversions take
+/// the magnitude, and give 2^-127 for any less.
 struct e8m0 {
   std::uint8_t bits;
 
   KEEL_HD static constexpr e8m0 from_bits(std::uint8_t bits) { return {bits}; }
+
+  /// The lowest power of two that is no less than |value|, or NaN past 2^127.
+  KEEL_HD static e8m0 round_up(float value) {
+    std::uint32_t const size = detail::least(detail::magnitude_bits(value), detail::infinity_bits);
+    return {static_cast<std::uint8_t>(size <= 0x00400000U ? 0 : (size + 0x007fffffU) >> 23)};
+  }
+
+  /// The highest power of two that is no more than |value|, or NaN if that is not finite.
+  KEEL_HD static e8m0 round_down(float value) {
+    return {static_cast<std::uint8_t>(detail::magnitude_bits(value) >> 23)};
+  }
 
   KEEL_HD explicit operator float() const {
     std::uint32_t const half_place = bits == 0 || bits == 255 ? 0x00400000U : 0U;
@@ -111,8 +145,112 @@ struct e8m0 {
   }
 };
 
-/// `e4m3` or `e5m2`.
+/// Names, as `type`, keel's small float with the same bits. Specialise it to pass arrays of another
+/// library's one-byte type.
 template <class T>
-concept Fp8Type = std::same_as<T, e4m3> || std::same_as<T, e5m2>;
+struct SmallFloatTraits {};
 
+template <>
+struct SmallFloatTraits<e4m3> : std::type_identity<e4m3> {};
+template <>
+struct SmallFloatTraits<e5m2> : std::type_identity<e5m2> {};
+template <>
+struct SmallFloatTraits<e2m1x2> : std::type_identity<e2m1x2> {};
+template <>
+struct SmallFloatTraits<e8m0> : std::type_identity<e8m0> {};
+template <>
+struct SmallFloatTraits<::__nv_fp8_e4m3> : std::type_identity<e4m3> {};
+template <>
+struct SmallFloatTraits<::__nv_fp8_e5m2> : std::type_identity<e5m2> {};
+template <>
+struct SmallFloatTraits<::__nv_fp4x2_e2m1> : std::type_identity<e2m1x2> {};
+template <>
+struct SmallFloatTraits<::__nv_fp8_e8m0> : std::type_identity<e8m0> {};
+
+/// A type with the bits of keel's small float `Own`.
+template <class T, class Own>
+concept StoredAs = std::same_as<typename SmallFloatTraits<T>::type, Own>;
+
+/// `e4m3` or `e5m2`, or another library's type for either.
+template <class T>
+concept Fp8Type = StoredAs<T, e4m3> || StoredAs<T, e5m2>;
+
+namespace detail {
+
+/// keel's own type of the same format, and its `SmallFormat`.
+template <Fp8Type T>
+using NativeFp8 = typename SmallFloatTraits<T>::type;
+template <Fp8Type T>
+using FormatOf = typename NativeFp8<T>::format;
+
+}  // namespace detail
 }  // namespace keel
+
+/// Without these the primary template would compile, and answer 0 to everything.
+template <keel::detail::SmallFormat Format>
+class std::numeric_limits<keel::detail::SmallFloat<Format>> : public std::numeric_limits<float> {
+  using T = keel::detail::SmallFloat<Format>;
+  static constexpr int fraction = Format::fraction_bits;
+
+  KEEL_HD static constexpr T code(std::uint32_t bits) {
+    return T::from_bits(static_cast<std::uint8_t>(bits));
+  }
+  KEEL_HD static constexpr T power(int exponent) {
+    int const above = exponent - (min_exponent - 1);
+    return code(above >= 0 ? static_cast<std::uint32_t>(above + 1) << fraction
+                           : 1U << (fraction + above));
+  }
+
+ public:
+  static constexpr bool is_iec559 = false;
+  static constexpr bool has_quiet_NaN = Format::nan_code > Format::largest_code;
+  static constexpr bool has_infinity = Format::overflow_code != Format::nan_code;
+  static constexpr bool has_signaling_NaN = has_infinity;
+  static constexpr int digits = fraction + 1;
+  static constexpr int digits10 = 0;
+  static constexpr int max_digits10 = digits * 301 / 1000 + 2;
+  static constexpr int min_exponent = static_cast<int>(Format::smallest_normal >> 23) - 126;
+  static constexpr int max_exponent = static_cast<int>(Format::largest >> 23) - 126;
+  static constexpr int min_exponent10 = (min_exponent - 1) * 301 / 1000;
+  static constexpr int max_exponent10 = max_exponent * 301 / 1000;
+
+  KEEL_HD static constexpr T(min)() { return code(1U << fraction); }
+  KEEL_HD static constexpr T(max)() { return code(Format::largest_code); }
+  KEEL_HD static constexpr T lowest() {
+    return code(1U << Format::sign_place | Format::largest_code);
+  }
+  KEEL_HD static constexpr T epsilon() { return power(-fraction); }
+  KEEL_HD static constexpr T round_error() { return power(-1); }
+  KEEL_HD static constexpr T denorm_min() { return code(1); }
+  KEEL_HD static constexpr T infinity() { return code(has_infinity ? Format::overflow_code : 0); }
+  KEEL_HD static constexpr T quiet_NaN() { return code(has_quiet_NaN ? Format::nan_code : 0); }
+  KEEL_HD static constexpr T signaling_NaN() {
+    return code(has_signaling_NaN ? Format::overflow_code + 1 : 0);
+  }
+};
+
+template <>
+class std::numeric_limits<keel::e8m0> : public std::numeric_limits<float> {
+  using T = keel::e8m0;
+
+ public:
+  static constexpr bool is_iec559 = false;
+  static constexpr bool is_signed = false;
+  static constexpr bool has_infinity = false;
+  static constexpr bool has_signaling_NaN = false;
+  static constexpr int digits = 1;
+  static constexpr int digits10 = 0;
+  static constexpr int max_digits10 = 2;
+  static constexpr int min_exponent = -126;
+  static constexpr int min_exponent10 = -38;
+
+  KEEL_HD static constexpr T(min)() { return {0}; }
+  KEEL_HD static constexpr T(max)() { return {254}; }
+  KEEL_HD static constexpr T lowest() { return {0}; }
+  KEEL_HD static constexpr T epsilon() { return {127}; }
+  KEEL_HD static constexpr T round_error() { return {127}; }
+  KEEL_HD static constexpr T denorm_min() { return {0}; }
+  KEEL_HD static constexpr T infinity() { return {0}; }
+  KEEL_HD static constexpr T quiet_NaN() { return {255}; }
+  KEEL_HD static constexpr T signaling_NaN() { return {0}; }
+};

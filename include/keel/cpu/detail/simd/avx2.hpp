@@ -114,6 +114,21 @@ struct Avx2 {
     return out(_mm256_permute4x64_epi64(_mm256_castps_si256(_mm256_hadd_ps(in(a), in(b))), 0xd8));
   }
 
+  /// The larger of neighbouring words below 2^31, in the same order.
+  KEEL_AVX2 static W pair_largest(W a, W b) {
+    __m256 const even = _mm256_shuffle_ps(in(to_floats(a)), in(to_floats(b)), 0x88);
+    __m256 const odd = _mm256_shuffle_ps(in(to_floats(a)), in(to_floats(b)), 0xdd);
+    return out_words(_mm256_permute4x64_epi64(
+        _mm256_max_epi32(_mm256_castps_si256(even), _mm256_castps_si256(odd)), 0xd8));
+  }
+
+  /// Assembly, because fast-math turns `div` into a product with an estimate.
+  KEEL_AVX2 static V quotient(V a, V b) {
+    __m256 result;
+    asm("vdivps {%2, %1, %0|%0, %1, %2}" : "=x"(result) : "x"(in(a)), "x"(in(b)));
+    return out(result);
+  }
+
   KEEL_AVX2 static V load(float const* from) { return out(_mm256_loadu_ps(from)); }
   KEEL_AVX2 static V load(half const* from) { return out(_mm256_cvtph_ps(load16(from))); }
   KEEL_AVX2 static V load(bfloat16 const* from) {

@@ -122,6 +122,22 @@ struct Avx512 {
                              _mm512_permutex2var_ps(in(a), odd, in(b))));
   }
 
+  /// The larger of neighbouring words below 2^31, in the same order.
+  KEEL_AVX512 static W pair_largest(W a, W b) {
+    __m512i const even =
+        _mm512_set_epi32(30, 28, 26, 24, 22, 20, 18, 16, 14, 12, 10, 8, 6, 4, 2, 0);
+    __m512i const odd = _mm512_add_epi32(even, words(1));
+    return max_signed(out_words(_mm512_permutex2var_epi32(in(a), even, in(b))),
+                      out_words(_mm512_permutex2var_epi32(in(a), odd, in(b))));
+  }
+
+  /// Assembly, because fast-math turns `div` into a product with an estimate.
+  KEEL_AVX512 static V quotient(V a, V b) {
+    __m512 result;
+    asm("vdivps {%2, %1, %0|%0, %1, %2}" : "=v"(result) : "v"(in(a)), "v"(in(b)));
+    return out(result);
+  }
+
   KEEL_AVX512 static V load(float const* from) { return out(_mm512_loadu_ps(from)); }
   KEEL_AVX512 static V load(half const* from) {
     return out(_mm512_maskz_cvtph_ps(all, load16(from)));

@@ -79,6 +79,16 @@ struct Neon {
   /// The sums of neighbours: `a`'s, then `b`'s.
   static V pair_sums(V a, V b) { return out(vpaddq_f32(in(a), in(b))); }
 
+  /// The larger of neighbouring words, in the same order.
+  static W pair_largest(W a, W b) { return out_words(vpmaxq_u32(in(a), in(b))); }
+
+  /// Assembly, because fast-math may turn `div` into a product with a reciprocal.
+  static V quotient(V a, V b) {
+    float32x4_t result;
+    asm("fdiv %0.4s, %1.4s, %2.4s" : "=w"(result) : "w"(in(a)), "w"(in(b)));
+    return out(result);
+  }
+
   static V load(float const* from) { return out(vld1q_f32(from)); }
   static V load(half const* from) { return out(vcvt_f32_f16(vreinterpret_f16_u16(load16(from)))); }
   static V load(bfloat16 const* from) { return out(vshll_n_u16(load16(from), 16)); }
