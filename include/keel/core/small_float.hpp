@@ -58,7 +58,21 @@ struct SmallFloat {
 
   /// Gives what is too large, infinity included, the largest finite value, as CUDA's types do.
   KEEL_HD static SmallFloat saturating(float value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+    if constexpr (Format::sign_place == 7) {
+      std::uint16_t pair;
+      if constexpr (std::same_as<Format, E4m3>) {
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
+      } else {
+        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
+      }
+      return from_bits(static_cast<std::uint8_t>(pair));
+    } else {
+      return from_bits(narrow(value, Format::largest_code));
+    }
+#else
     return from_bits(narrow(value, Format::largest_code));
+#endif
   }
 
   KEEL_HD static constexpr SmallFloat from_bits(std::uint8_t bits) {

@@ -14,7 +14,7 @@ namespace keel::detail {
 
 /// A back end whose casts have been included: see `quantize.hpp` and `quantize.cuh`.
 template <class B>
-concept CastBackend = Backend<B> && requires { &CastLoop<B>::transpose; };
+concept CastBackend = Backend<B> && requires { CastLoop<B>::on_host; };
 
 /// Any of the public views, with only its scaling left in the type.
 template <Scaling S, bool Writable>

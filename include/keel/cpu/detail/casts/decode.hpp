@@ -43,8 +43,7 @@ struct DecodeTask {
 
   [[nodiscard]] KEEL_INLINE float factor(std::int64_t row, std::int64_t col) const {
     if constexpr (HasScales<S>) {
-      std::int64_t const block = S::block > 0 ? col / greatest(S::block, 1) : 0;
-      return S::factor(matrix.scale<S>(matrix.grid.at(row, block)));
+      return S::factor(matrix.scale<S>(matrix.grid.at(row, block_of<S>(col))));
     } else {
       return settings.inverse;
     }

@@ -89,7 +89,7 @@ class RunEncoder {
   }
 
   [[nodiscard]] KEEL_INLINE Lanes<A> multiplier(int at) const {
-    return multipliers_[S::block > 0 ? at / greatest(S::block, 1) : 0];
+    return multipliers_[block_of<S>(at)];
   }
 
   /// With zeros for what is not finite, and past the end.

@@ -95,6 +95,8 @@ class PatchCopies {
 
 template <>
 struct CastLoop<Cpu> {
+  static constexpr bool on_host = true;
+
   template <HasTensorScale S, Element T>
   static void measure(Device<Cpu> const& device, TensorScale* scale, T const* from,
                       std::int64_t count) {

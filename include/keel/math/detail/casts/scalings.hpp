@@ -140,6 +140,16 @@ using RowScaling = FloatScaling<F, 0>;
 template <SmallFormat F>
 using BlockScaling = FloatScaling<F, 128>;
 
+/// The block of a row that a column is in.
+template <Scaling S>
+KEEL_HD constexpr std::int64_t block_of(std::int64_t col) {
+  if constexpr (S::block == 0) {
+    return 0;
+  } else {
+    return static_cast<std::int64_t>(static_cast<std::uint64_t>(col) / S::block);
+  }
+}
+
 template <ScalesRows S>
 KEEL_HD KEEL_INLINE std::uint32_t row_scale(std::uint32_t amax) {
   return S::scale(Bits<Scalar>(amax), {}).words.lane[0];
