@@ -133,40 +133,50 @@ __device__ __noinline__ CodePiece<F> stochastic_piece(PieceOf<T> piece, float mu
   });
 }
 
-template <SmallFormat F, Element T>
-__device__ __noinline__ int count_saturated(PieceOf<T> piece, float multiplier) {
-  int count = 0;
-#pragma unroll
-  for (int i = 0; i < piece_size; ++i)
-    count += magnitude_bits(scaled_in<T>(piece, i, multiplier).floats.lane[0]) > F::last_finite;
-  return count;
-}
-
-/// With zeros for what is not finite.
 template <Element T>
-__device__ __noinline__ PieceOf<T> finite_piece(PieceOf<T> piece) {
-  constexpr std::uint32_t ones = sizeof(T) == 4 ? ~0U : 0xffffU;
+__device__ __noinline__ std::uint32_t amax_of_finite(PieceOf<T> piece) {
+  std::uint32_t amax = 0;
 #pragma unroll
   for (int i = 0; i < piece_size; ++i) {
-    if ((bits_in<T>(piece, i) & magnitude_mask) >= infinity_bits)
-      piece.word[i * sizeof(T) / 4] &= ~(ones << (i * sizeof(T) % 4 * 8));
+    std::uint32_t const size = bits_in<T>(piece, i) & magnitude_mask;
+    if (size < infinity_bits) amax = greatest(amax, size);
   }
-  return piece;
+  return amax;
 }
 
-/// The codes of what is not finite, none of which is zero, and zeros for the rest.
 template <SmallFormat F, Element T>
-__device__ __noinline__ CodePiece<F> non_finite_codes(PieceOf<T> piece) {
-  return pack_codes<F>([&](int i) {
+__device__ __noinline__ CodePiece<F> with_non_finite_codes(PieceOf<T> piece, CodePiece<F> codes) {
+  constexpr int code_bits = F::sign_place + 1;
+#pragma unroll
+  for (int i = 0; i < piece_size; ++i) {
     std::uint32_t const bits = bits_in<T>(piece, i);
-    return (bits & magnitude_mask) >= infinity_bits ? non_finite_code<F>(bits) : 0U;
-  });
+    if ((bits & magnitude_mask) < infinity_bits) continue;
+    std::uint32_t& word = codes.word[i * code_bits / 32];
+    int const place = i * code_bits % 32;
+    word = (word & ~(((1U << code_bits) - 1) << place)) | non_finite_code<F>(bits) << place;
+  }
+  return codes;
+}
+
+/// How many elements are not finite, and in the upper 16 bits how many others saturate.
+template <SmallFormat F, Element T>
+__device__ __noinline__ std::uint32_t count_too_large(PieceOf<T> piece, float multiplier) {
+  std::uint32_t counts = 0;
+#pragma unroll
+  for (int i = 0; i < piece_size; ++i) {
+    if ((bits_in<T>(piece, i) & magnitude_mask) >= infinity_bits) {
+      counts += 1;
+    } else if (magnitude_bits(scaled_in<T>(piece, i, multiplier).floats.lane[0]) > F::last_finite) {
+      counts += 1U << 16;
+    }
+  }
+  return counts;
 }
 
 template <Element T>
 __device__ KEEL_INLINE std::uint32_t finite_piece_amax(PieceOf<T> const& piece) {
   std::uint32_t const amax = piece_amax<T>(piece);
-  return amax < infinity_bits ? amax : piece_amax<T>(finite_piece<T>(piece));
+  return amax < infinity_bits ? amax : amax_of_finite<T>(piece);
 }
 
 /// The largest among `Threads` neighbours. All lanes call together.
@@ -201,14 +211,8 @@ class PieceEncoder {
   __device__ KEEL_INLINE Result operator()(PieceOf<T> piece, std::uint32_t index,
                                            std::uint32_t scale = 0) {
     std::uint32_t amax = piece_amax<T>(piece);
-    CodePiece<F> faults{};
     bool const faulty = amax >= infinity_bits;
-    if (faulty) {
-      faults = non_finite_codes<F, T>(piece);
-      non_finite_ += count_non_zero_codes<F>(faults);
-      piece = finite_piece<T>(piece);
-      amax = piece_amax<T>(piece);
-    }
+    if (faulty) amax = amax_of_finite<T>(piece);
 
     float multiplier = settings_.scale;
     if constexpr (S::block > 0) {
@@ -223,17 +227,19 @@ class PieceEncoder {
             ? stochastic_piece<F, T>(piece, multiplier, plan_.rng.start + index, plan_.rng.key)
             : nearest_piece<F, T>(piece, multiplier);
 
+    if (faulty) {
+      codes = with_non_finite_codes<F, T>(piece, codes);
+      if constexpr (codes_per_byte<F> == 2) scale = E4m3::nan_code;
+    }
     if (plan_.counting()) {
       amax_ = greatest(amax_, amax);
-      if (magnitude_bits(math::mul(__uint_as_float(amax), multiplier)) > F::last_finite)
-        saturated_ += count_saturated<F, T>(piece, multiplier);
+      if (faulty || magnitude_bits(math::mul(__uint_as_float(amax), multiplier)) > F::last_finite) {
+        std::uint32_t const counts = count_too_large<F, T>(piece, multiplier);
+        non_finite_ += counts & 0xffffU;
+        saturated_ += counts >> 16;
+      }
       int const kept = count_non_zero_codes<F>(codes);
       if (kept < piece_size) flushed_ += count_non_zero<T>(piece) - kept;
-    }
-    if (faulty) {
-#pragma unroll
-      for (int i = 0; i < codes.words; ++i) codes.word[i] |= faults.word[i];
-      if constexpr (codes_per_byte<F> == 2) scale = E4m3::nan_code;
     }
     return {codes, scale};
   }
