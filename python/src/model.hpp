@@ -101,17 +101,22 @@ inline std::vector<detail::Segment> segments_of(std::vector<Shard> const& shards
     row.in_norm = shard.in_norm;
     if (rule.kind == RuleKind::unscale) continue;
 
-    auto const claim = [&](char const* what, std::uintptr_t address, DType dtype) {
+    auto const claim = [&](char const* what, std::uintptr_t address, std::int64_t count,
+                           std::int64_t entry_bytes) {
       detail::Region const region{concat("the ", what, " of '", tensor.name, "'"),
-                                  at_address(address), shard.count, dtype};
+                                  at_address(address),
+                                  count,
+                                  {},
+                                  entry_bytes};
       region.check();
       written.insert(region);
       return at_address(address);
     };
-    row.weights = claim("weight array", shard.weights, shard.dtype);
+    row.weights = claim("weight array", shard.weights, shard.count, size_of(shard.dtype));
     std::size_t next = 0;
     format.for_each_field(shard.dtype, rule.slots_used(), [&](detail::StateField field) {
-      field.array_of(row) = claim(field.name(), shard.state.at(next++), field.type);
+      field.array_of(row) = claim(field.name(), shard.state.at(next++), field.entries(shard.count),
+                                  field.entry_bytes);
     });
   }
   return rows;

@@ -21,7 +21,7 @@ inline float not_a_number() { return std::bit_cast<float>(keel::detail::opaque(0
 
 /// Elements in the back end's memory. They start `offset` elements into an aligned allocation and
 /// end where it ends, so that a checker sees any access past them.
-template <keel::Element T>
+template <std::copyable T>
 class Array {
  public:
   explicit Array(std::vector<T> const& values, std::size_t offset = 0)

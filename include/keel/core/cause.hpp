@@ -25,6 +25,10 @@ enum class Cause : std::uint8_t {
   non_finite_update,    ///< Some elements had no finite result and kept their state. Fatal.
   replicas_differ,      ///< The ranks' copies of the weights have drifted apart. Fatal.
   abandoned,            ///< A pass was left unfinished, as by an exception.
+  fp8_non_finite,       ///< A cast met a value that is not finite, though nothing else did.
+  fp8_saturation,       ///< Too much of a tensor was past its delayed scale's range.
+  fp8_calibration,      ///< Too much of one was lost under a scale that had no history yet.
+  fp8_underflow,        ///< Too much of one was flushed to zero. The step is applied.
 };
 
 /// Whether the gradients were at fault for not being finite: what lowers a dynamic scale.
@@ -69,6 +73,14 @@ constexpr char const* name_of(Cause cause) {
       return "replicas_differ";
     case Cause::abandoned:
       return "abandoned";
+    case Cause::fp8_non_finite:
+      return "fp8_non_finite";
+    case Cause::fp8_saturation:
+      return "fp8_saturation";
+    case Cause::fp8_calibration:
+      return "fp8_calibration";
+    case Cause::fp8_underflow:
+      return "fp8_underflow";
   }
   return "unknown";
 }
@@ -77,7 +89,18 @@ namespace detail {
 
 /// Whether a step with this cause is applied all the same.
 KEEL_HD constexpr bool lets_through(Cause cause) {
-  return cause == Cause::none || cause == Cause::divergence || cause == Cause::underflow;
+  return cause == Cause::none || cause == Cause::divergence || cause == Cause::underflow ||
+         cause == Cause::fp8_underflow;
+}
+
+/// Whether a step was skipped only because a delayed scale did not suit its tensor.
+KEEL_HD constexpr bool was_misscaled(Cause cause) {
+  return cause == Cause::fp8_saturation || cause == Cause::fp8_calibration;
+}
+
+/// Whether the fault lies in a tensor that was cast to fp8.
+KEEL_HD constexpr bool blames_cast(Cause cause) {
+  return cause >= Cause::fp8_non_finite && cause <= Cause::fp8_underflow;
 }
 
 /// Whether this cause ends the run at once.

@@ -24,6 +24,9 @@
 /// Forces inlining, which is what lets a generic formula take on its caller's instruction set.
 #define KEEL_INLINE __attribute__((always_inline)) inline
 
+// The same for a lambda.
+#define KEEL_DETAIL_INLINED __attribute__((always_inline))
+
 #if defined(__CUDA_ARCH__)
 #define KEEL_DETAIL_UNROLL _Pragma("unroll")
 #elif defined(__CUDACC__)

@@ -27,6 +27,7 @@ namespace detail {
   std::string const place = r.index >= 0 ? concat(tensor, " at index ", r.index) : tensor;
   std::string const values =
       concat(r.non_finite, " non-finite gradient value(s), the first in ", place);
+  std::string const share = concat(brief(100 * r.fp8_share), "% of ", tensor);
   switch (r.cause) {
     case Cause::none:
       break;
@@ -71,6 +72,14 @@ namespace detail {
       return "the weights differ from rank 0's";
     case Cause::abandoned:
       return "the update was abandoned";
+    case Cause::fp8_non_finite:
+      return concat(share, " was not finite when it was cast to fp8");
+    case Cause::fp8_saturation:
+      return concat(share, " saturated in fp8, so its scale backs off");
+    case Cause::fp8_calibration:
+      return concat(share, " was flushed to zero in fp8, under a scale that had no history yet");
+    case Cause::fp8_underflow:
+      return concat(share, " was flushed to zero in fp8");
   }
   return {};
 }
@@ -149,6 +158,16 @@ namespace detail {
     case Cause::abandoned:
       return "See what the model threw there, and that each pass calls finish. If memory ran out, "
              "use smaller micro-batches.";
+    case Cause::fp8_non_finite:
+      return "Look at the code that makes that tensor. No scale can mend that.";
+    case Cause::fp8_saturation:
+      return "A few such steps are normal. If they are frequent, raise Fp8.margin or Fp8.history, "
+             "or cast that tensor with its current scale.";
+    case Cause::fp8_calibration:
+      return "That is normal in a run's first steps, and the scale is now set.";
+    case Cause::fp8_underflow:
+      return "A few large values set its scale. Give it a scale for each block or the format e5m2, "
+             "or keep it in bf16; if they have passed, a shorter Fp8.history forgets them sooner.";
   }
   return "";
 }

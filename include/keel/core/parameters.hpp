@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -11,8 +12,22 @@
 
 #include <keel/core/detail/regions.hpp>
 #include <keel/core/shape.hpp>
+#include <keel/core/small_float.hpp>
 
 namespace keel {
+
+/// The `e4m3` copy of a tensor's weights that the update also writes. It needs the policy `Fp8`.
+enum class Fp8Copy : std::uint8_t {
+  none,
+  per_tensor,  ///< Under one delayed scale. Of a declared tensor, an `Engine` lends only this copy.
+  mxfp8,       ///< With an `e8m0` for each 32 elements of a row, whose length is a multiple of 32.
+};
+
+/// The enumerator's name.
+constexpr char const* name_of(Fp8Copy copy) {
+  if (copy == Fp8Copy::none) return "none";
+  return copy == Fp8Copy::per_tensor ? "per_tensor" : "mxfp8";
+}
 
 /// How steps treat one tensor.
 struct TensorOptions {
@@ -26,6 +41,7 @@ struct TensorOptions {
   /// `counted_on` adds it to the norm.
   bool replicated = false;
   int counted_on = 0;
+  Fp8Copy fp8 = Fp8Copy::none;
 
   friend bool operator==(TensorOptions const&, TensorOptions const&) = default;
 };
@@ -36,7 +52,21 @@ struct Param {
   std::size_t index = SIZE_MAX;  ///< Its place among the list's distinct tensors.
 };
 
+/// The delayed scale of an activation or a gradient that the model casts to `Code`.
+template <Fp8Type Code>
+struct ScaleId {
+  std::size_t index = SIZE_MAX;  ///< Its place among the list's declared scales.
+};
+
 namespace detail {
+
+/// A tensor that is cast under a delayed scale.
+struct ScaledTensor {
+  std::string name;
+  std::uint32_t largest;  ///< Of its format, as the bits of a float.
+
+  friend bool operator==(ScaledTensor const&, ScaledTensor const&) = default;
+};
 
 struct Tensor {
   std::string name;
@@ -49,6 +79,7 @@ struct Tensor {
   bool declared = false;  ///< An engine holds it, so it has no addresses here.
   std::int64_t count = 0;
   std::int64_t origin = 0;  ///< Elements in the tensors before it.
+  std::int32_t scale = -1;  ///< The number of its copy's delayed scale.
 
   [[nodiscard, gnu::cold]] Region weight_region() const {
     return {concat("the weight array of '", name, "'"), weights, declared ? 0 : count, weight_type};
@@ -63,6 +94,28 @@ class TensorList {
  public:
   [[nodiscard]] std::vector<Tensor> const& all() const { return tensors_; }
   [[nodiscard]] std::int64_t elements() const { return elements_; }
+
+  // Delayed scales are numbered with those of the weights first.
+
+  [[nodiscard]] std::int32_t weight_scales() const {
+    return static_cast<std::int32_t>(weight_scales_.size());
+  }
+  [[nodiscard]] std::int32_t scales() const {
+    return weight_scales() + static_cast<std::int32_t>(declared_scales_.size());
+  }
+  [[nodiscard]] ScaledTensor const& scaled(std::int32_t number) const {
+    auto const index = static_cast<std::size_t>(number);
+    return number < weight_scales() ? weight_scales_[index]
+                                    : declared_scales_[index - weight_scales_.size()];
+  }
+
+  template <Fp8Type Code>
+  [[nodiscard]] std::int32_t number_of(ScaleId<Code> id) const {
+    if (id.index >= declared_scales_.size() ||
+        declared_scales_[id.index].largest != Code::format::largest)
+      refuse("this ScaleId is not from the run's own Parameters");
+    return weight_scales() + static_cast<std::int32_t>(id.index);
+  }
 
   [[nodiscard]] bool has(std::string_view name) const { return names_.contains(name); }
 
@@ -95,6 +148,7 @@ class TensorList {
       refuse("the new list has ", other.tensors_.size(), " distinct tensors, not ",
              tensors_.size());
     }
+    if (other.declared_scales_ != declared_scales_) refuse("the declared scales have changed");
     for (std::size_t i = 0; i < tensors_.size(); ++i) {
       Tensor const& was = tensors_[i];
       Tensor const& is = other.tensors_[i];
@@ -116,6 +170,8 @@ class TensorList {
   std::vector<Tensor> tensors_;
   std::map<std::string, std::size_t, std::less<>> names_;
   std::int64_t elements_ = 0;
+  std::vector<ScaledTensor> weight_scales_;
+  std::vector<ScaledTensor> declared_scales_;
 };
 
 /// The base of `Parameters`, which builds the list that the library copies.
@@ -127,14 +183,27 @@ class ParameterList {
   /// The number of elements in those tensors.
   [[nodiscard]] std::int64_t elements() const { return list_.elements(); }
 
+  /// Adds a delayed scale for the policy `Fp8` to keep, under a name that no tensor or other scale
+  /// has. `Code` is `e4m3`, as for an activation, or `e5m2`, as for a gradient.
+  /// @throws std::invalid_argument for an empty or repeated name.
+  template <Fp8Type Code>
+  ScaleId<Code> declare_scale(std::string_view name) {
+    if (name.empty()) refuse("scale ", list_.declared_scales_.size(), " has an empty name");
+    check_new(std::string(name));
+    scale_names_.emplace(name);
+    list_.declared_scales_.push_back({std::string(name), Code::format::largest});
+    return {list_.declared_scales_.size() - 1};
+  }
+
   friend TensorList const& tensors_of(ParameterList const& params) { return params.list_; }
 
  protected:
   /// Leaves the list as it was if the tensor is refused.
   [[gnu::cold]] void append(Tensor tensor) {
     if (tensor.name.empty()) refuse("tensor ", list_.tensors_.size(), " has an empty name");
-    if (list_.names_.contains(tensor.name)) refuse("the name '", tensor.name, "' is added twice");
+    check_new(tensor.name);
     tensor.count = checked_count(tensor.name, tensor.shape);
+    check_copy(tensor);
     tensor.origin = list_.elements_;
     Region weights = tensor.weight_region();
     Region grads = tensor.grad_region();
@@ -152,10 +221,33 @@ class ParameterList {
       by_weights_.emplace(tensor.weights, list_.tensors_.size());
     list_.names_.emplace(tensor.name, list_.tensors_.size());
     list_.elements_ += tensor.count;
+    if (tensor.options.fp8 == Fp8Copy::per_tensor) {
+      tensor.scale = list_.weight_scales();
+      list_.weight_scales_.push_back({tensor.name, E4m3::largest});
+    }
     list_.tensors_.push_back(std::move(tensor));
   }
 
  private:
+  void check_new(std::string const& name) const {
+    if (list_.names_.contains(name) || scale_names_.contains(name))
+      refuse("the name '", name, "' is added twice");
+  }
+
+  static void check_copy(Tensor const& tensor) {
+    Fp8Copy const copy = tensor.options.fp8;
+    if (copy > Fp8Copy::mxfp8)
+      refuse("'", tensor.name, "' asks for the unknown Fp8Copy ", static_cast<int>(copy));
+    if (copy != Fp8Copy::none && tensor.options.frozen)
+      refuse("'", tensor.name,
+             "' is frozen, so no update would write its fp8 copy; quantize it once");
+    auto const& dims = tensor.shape.dims;
+    if (copy == Fp8Copy::mxfp8 && (dims.empty() || dims.back() % block_size != 0)) {
+      refuse("'", tensor.name, "' has the shape ", to_string(tensor.shape),
+             ", but an MXFP8 copy needs rows that are a multiple of 32");
+    }
+  }
+
   /// Makes the name an alias if the same weights are already here.
   [[gnu::cold]] bool tie(Tensor const& tensor) {
     auto const found = by_weights_.find(tensor.weights);
@@ -176,6 +268,7 @@ class ParameterList {
 
   TensorList list_;
   std::map<void const*, std::size_t> by_weights_;
+  std::set<std::string> scale_names_;
   RegionSet regions_;
 };
 

@@ -19,6 +19,10 @@ namespace detail {
 /// rounded only inside a chunk, so this number is part of every norm's bits.
 inline constexpr std::int64_t chunk_size = 4096;
 
+/// The elements that share a scale in 8-bit state, and in MXFP8. Blocks too are counted from each
+/// tensor's start, so none crosses a chunk.
+inline constexpr int block_size = 32;
+
 /// The most elements in one call or one model: what `ExactSum` holds at one term a chunk.
 inline constexpr std::int64_t max_elements = std::int64_t{1} << 43;
 
@@ -31,6 +35,13 @@ struct Extent {
 
 template <class R>
 concept Row = std::derived_from<R, Extent> && std::is_trivially_copyable_v<R>;
+
+/// Where an update writes a segment's weights once more, as `e4m3`.
+struct CopyArrays {
+  std::uint8_t* codes = nullptr;         ///< Null if it does not.
+  std::uint8_t* block_scales = nullptr;  ///< MXFP8's.
+  std::int32_t scale = -1;               ///< Otherwise the number of the tensor's one scale.
+};
 
 /// The part of one tensor that a step works on. It starts on a chunk boundary of that tensor.
 /// Aligned so that a GPU reads it in few loads.
@@ -45,6 +56,8 @@ struct alignas(16) Segment : Extent {
   DType weight_type = DType::f32;
   DType source_type = DType::f32;  ///< Of the model's gradients, if `grads` is an fp32 sum of them.
   bool in_norm = true;             ///< False for a replica that another rank counts.
+  void* slot_scales[max_slots] = {};  ///< Of 8-bit slots.
+  CopyArrays copy;
 };
 
 /// The segment through which statistics read a lone array.

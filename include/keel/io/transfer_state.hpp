@@ -39,6 +39,7 @@ inline LoadedCheckpoint transfer(RunState& from, RunState& to, LoadOptions const
     targets[old_index(match->sources[slice.tensor])].push_back(slice);
 
   Restorer restorer(to, *match);
+  restorer.clear_slots();
   for_each_shared_block(
       from,
       [&](std::size_t /*tensor*/, int slot) {
@@ -56,7 +57,6 @@ inline LoadedCheckpoint transfer(RunState& from, RunState& to, LoadOptions const
                                         static_cast<std::size_t>(end - begin)));
         }
       });
-  restorer.clear_fresh_slots();
   LoadedCheckpoint loaded = restorer.finish();
   if (!starts_new_run(options)) to.history().id = manifest.run;
   return loaded;

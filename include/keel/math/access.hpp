@@ -29,6 +29,10 @@ struct Loading {
   KEEL_HD KEEL_INLINE Lanes<A> operator()() const { return Lanes<A>(floats); }
 };
 
+/// An instruction set that says how its lanes fall into blocks. Any other holds at most one block.
+template <class A>
+concept HoldsBlocks = requires(A const set) { set.block_largest(set.offsets()); };
+
 /// The elements that a kernel body works on now: a register's worth, starting at `index`.
 template <InstructionSet A>
 struct Access {
@@ -80,6 +84,67 @@ struct Access {
       store(array, 0.0F);
     }
   }
+
+  // The rest is for a `BlockBody`.
+
+  /// Starts to load a byte for each element. A call of the result gives their `Bits`.
+  KEEL_DETAIL_ANY_SPACE
+  [[nodiscard]] KEEL_HD KEEL_INLINE auto start_codes(std::uint8_t const* array) const {
+    if constexpr (requires { set.start_codes(array); }) {
+      return set.start_codes(array + index);
+    } else {
+      return Bits<A>(set.load_codes(array + index));
+    }
+  }
+
+  KEEL_DETAIL_ANY_SPACE
+  KEEL_HD KEEL_INLINE void store_codes(std::uint8_t* array, Bits<A> codes) const {
+    set.store_codes(array + index, codes.words);
+  }
+
+  /// With zeros in any lanes past the end of the row.
+  KEEL_DETAIL_ANY_SPACE
+  [[nodiscard]] KEEL_HD KEEL_INLINE Bits<A> inside(Bits<A> x) const {
+    if constexpr (requires { set.inside(x.words); }) x.words = set.inside(x.words);
+    return x;
+  }
+
+  /// Gives each element the largest word in its block. All are below 2^31.
+  KEEL_DETAIL_ANY_SPACE
+  [[nodiscard]] KEEL_HD KEEL_INLINE Bits<A> block_largest(Bits<A> x) const {
+    if constexpr (HoldsBlocks<A>) {
+      return Bits<A>(set.block_largest(inside(x).words));
+    } else {
+      return Bits<A>(A::spread_largest(x.words));
+    }
+  }
+
+  /// Gives each element its block's entry.
+  KEEL_DETAIL_ANY_SPACE
+  template <std::unsigned_integral Word>
+  [[nodiscard]] KEEL_HD KEEL_INLINE Bits<A> load_by_block(Word const* array) const {
+    if constexpr (HoldsBlocks<A>) {
+      return Bits<A>(set.load_by_block(array + block()));
+    } else {
+      return array[block()];
+    }
+  }
+
+  /// For words that are equal within each block.
+  KEEL_DETAIL_ANY_SPACE
+  template <std::unsigned_integral Word>
+  KEEL_HD KEEL_INLINE void store_by_block(Word* array, Bits<A> x) const {
+    if constexpr (HoldsBlocks<A>) {
+      set.store_by_block(array + block(), x.words);
+    } else {
+      array[block()] = static_cast<Word>(A::first_word(x.words));
+    }
+  }
+
+ private:
+  [[nodiscard]] KEEL_HD KEEL_INLINE std::uint64_t block() const {
+    return static_cast<std::uint64_t>(index) / block_size;
+  }
 };
 
 }  // namespace detail
@@ -116,6 +181,19 @@ KEEL_HD KEEL_INLINE Arrays<T...> arrays_at(T const*... arrays) {
   return {(reinterpret_cast<std::uintptr_t>(arrays) | ...)};
 }
 
+template <class B>
+concept RegisterWork = requires(B const body, Access<Scalar> io) {
+  { body.accepts(body.compute(io)) } -> std::same_as<bool>;
+  body.commit(io, body.compute(io));
+};
+
+/// A `Body` whose registers hold whole blocks and never overlap. In place of `one` it has
+/// `one_block(first, count, summary)`, where only a row's last block is short.
+template <class B>
+concept BlockBody = RegisterWork<B> && requires(B const body, ElementSummary& summary) {
+  body.one_block(std::int64_t{}, block_size, summary);
+};
+
 /// The work on one row's elements.
 ///
 /// `compute` reads a register's worth, and `commit` stores what it gave, if `accepts` allows. `one`
@@ -124,11 +202,9 @@ KEEL_HD KEEL_INLINE Arrays<T...> arrays_at(T const*... arrays) {
 /// end of a row read zeros. A body whose speed matters also has `arrays()`, which gives its
 /// `Arrays`.
 template <class B>
-concept Body = requires(B const body, Access<Scalar> io, ElementSummary& summary) {
-  { body.accepts(body.compute(io)) } -> std::same_as<bool>;
-  body.commit(io, body.compute(io));
-  body.one(io, summary);
-};
+concept Body = BlockBody<B> ||
+               (RegisterWork<B> && requires(B const body, Access<Scalar> io,
+                                            ElementSummary& summary) { body.one(io, summary); });
 
 template <class B>
 concept NotingBody = Body<B> && requires(B const body, Access<Scalar> io, ElementSummary& summary) {
@@ -142,6 +218,45 @@ KEEL_HD KEEL_INLINE void commit(B const& body, Io io, Pending const& pending,
                                 ElementSummary& summary) {
   body.commit(io, pending);
   if constexpr (NotingBody<B>) body.note(io, pending, summary);
+}
+
+/// What one thread's registers add to a `CastCounts`.
+struct CastTally {
+  std::uint32_t amax;
+  std::uint32_t saturated;
+  std::uint32_t flushed;
+};
+
+/// A `BlockBody` that keeps counts for its own row. It commits into a `CastTally`, which a loop
+/// hands back as it ends, saying whether it began the row.
+template <class B>
+concept TallyingBody =
+    BlockBody<B> && requires(B const body, CastTally tally) { body.add_tally(tally, true); };
+
+KEEL_DETAIL_ANY_SPACE
+template <BlockBody B, ElementAccess Io, std::copyable Pending>
+KEEL_HD KEEL_INLINE void commit(B const& body, Io io, Pending const& pending, CastTally& tally) {
+  if constexpr (TallyingBody<B>) {
+    body.commit(io, pending, &tally);
+  } else {
+    body.commit(io, pending);
+  }
+}
+
+/// The elements that `run_one` takes.
+template <Body B>
+inline constexpr int body_step = BlockBody<B> ? block_size : 1;
+
+/// The slow way with the element or block at `index`, of a row that ends at `end`.
+KEEL_DETAIL_ANY_SPACE
+template <Body B>
+KEEL_HD KEEL_INLINE void run_one(B const& body, std::int64_t index, std::int64_t end,
+                                 ElementSummary& summary) {
+  if constexpr (BlockBody<B>) {
+    body.one_block(index, static_cast<int>(least<std::int64_t>(end - index, block_size)), summary);
+  } else {
+    body.one(Access<Scalar>{index}, summary);
+  }
 }
 
 /// A back end's loop over part of a row.

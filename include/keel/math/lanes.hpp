@@ -134,6 +134,7 @@ struct Scalar : Portable<1> {
     *to = static_cast<std::uint8_t>(x.lane[0]);
   }
   KEEL_HD KEEL_INLINE static W spread_largest(W x) { return x; }
+  KEEL_HD KEEL_INLINE static std::uint32_t first_word(W x) { return x.lane[0]; }
   template <Element T>
   KEEL_HD KEEL_INLINE static void store(T* to, V x) {
     store_element(to, x.lane[0]);
@@ -233,6 +234,9 @@ struct Bits {
   /// The bits of those floats.
   KEEL_DETAIL_ANY_SPACE
   KEEL_HD KEEL_INLINE explicit Bits(Lanes<A> x) : words(A::to_words(x.floats)) {}
+
+  /// As for `Lanes`, a load that has finished.
+  KEEL_HD KEEL_INLINE Bits operator()() const { return *this; }
 
   KEEL_DETAIL_ANY_SPACE
   [[nodiscard]] KEEL_HD KEEL_INLINE Lanes<A> as_floats() const {

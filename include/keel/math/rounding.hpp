@@ -148,7 +148,16 @@ KEEL_HD KEEL_INLINE void store_stochastically(Io io, bfloat16* array, typename I
 }
 
 namespace detail {
+
 using keel::store_stochastically;
+
+/// What that stores.
+KEEL_DETAIL_ANY_SPACE
+template <InstructionSet A>
+KEEL_HD KEEL_INLINE Lanes<A> round_stochastically(Access<A> io, Lanes<A> value, RoundingRng rng) {
+  return (Bits<A>(rng.add_to(Bits<A>(value).words, io)) & 0xffff0000U).as_floats();
+}
+
 }  // namespace detail
 
 namespace math {

@@ -21,7 +21,8 @@ struct RuleStep {
 /// `slots` state values, zero at first, are kept for each element. `prepare` runs once a tensor and
 /// step, and `apply` on every element. Optional members: `int slots_used() const`, if settings can
 /// make the last slots unnecessary (those then read as zero); `max_gradient`, the largest gradient
-/// that `apply` can take (2^63 by default, which can be squared); `validate()`.
+/// that `apply` can take (2^63 by default, which can be squared); `validate()`;
+/// `second_moments`, which 8-bit state needs: a mask of the slots that hold squares.
 template <class R>
 concept UpdateRule =
     std::is_trivially_copyable_v<R> && std::is_trivially_copyable_v<typename R::Coefficients> &&
@@ -58,6 +59,10 @@ concept MovesSlots =
       S::store_slot(io, slot, S::load_slot(io, slot)(), RoundingRng{});
     };
 
+/// A policy whose slots keel itself codes in blocks.
+template <class S>
+concept HasInt8Slots = std::same_as<typename S::Slot, std::uint8_t>;
+
 }  // namespace detail
 
 /// How master weights and a rule's slots are stored. With an `ElementAccess` as `io` and a
@@ -70,10 +75,12 @@ concept MovesSlots =
 /// gives one. `in_range` is the new `value` held within the finite range of `W`. A store may be
 /// repeated, so it must read no array. `store_slot` may only round, since checkpoints read slots as
 /// they lie. Optional members: `seed`, `generator`, `validate()`; `bf16_only`, to refuse fp16
-/// weights.
+/// weights; `stored_weight(io, in_range, rng)`, the bf16 that a store with no master leaves, if
+/// that is not the nearest.
 template <class S>
-concept StatePolicy = std::is_trivially_copyable_v<S> && detail::MovesSlots<S> &&
-                      detail::MovesWeights<S, bfloat16> && detail::MovesWeights<S, float>;
+concept StatePolicy =
+    std::is_trivially_copyable_v<S> && (detail::MovesSlots<S> || detail::HasInt8Slots<S>) &&
+    detail::MovesWeights<S, bfloat16> && detail::MovesWeights<S, float>;
 
 namespace detail {
 
@@ -83,6 +90,19 @@ struct CheckWeights : std::true_type {
       dtype_of<W> != DType::f16 || !requires { requires State::bf16_only; },
       "keel: this StatePolicy needs bf16 weights. Use keel::Fp32State with fp16.");
 };
+
+template <UpdateRule Rule>
+KEEL_HD constexpr unsigned second_moments() {
+  if constexpr (requires { Rule::second_moments; }) {
+    return Rule::second_moments;
+  } else {
+    return 0;
+  }
+}
+
+template <class State>
+concept FixesGenerator =
+    requires { typename std::integral_constant<RandomBits, State::generator>; };
 
 template <class State>
 concept ChoosesGenerator =

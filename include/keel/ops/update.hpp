@@ -24,9 +24,12 @@ struct UpdateTensor {
   G* grads = nullptr;
   std::int64_t count = 0;
   /// Only where `State` keeps one: an fp32 weight is its own master. Remainders start as zeros.
-  typename State::template Master<bfloat16>* master = nullptr;
+  typename State::template Master<std::conditional_t<dtype_of<W> == DType::f16, half, bfloat16>>*
+      master = nullptr;
   /// As many as the rule uses, zero before step 1.
   std::array<typename State::Slot*, max_slots> slots = {};
+  /// For each 8-bit slot, a word for every 32 elements or fewer. They too start as zeros.
+  std::array<std::uint16_t*, max_slots> slot_scales = {};
 };
 
 /// The settings of one call of `update`.
@@ -36,7 +39,7 @@ struct UpdateOptions {
   bool zero_grads = false;     ///< Clear the gradients in the same pass.
   /// With `step`, a tensor's place in the list and an element's index, it decides each rounding.
   std::int64_t seed = 0;
-  RandomBits generator = RandomBits::hash;  ///< As in `StochasticState`.
+  RandomBits generator = RandomBits::hash;  ///< As in `StochasticState`. 8-bit state has its own.
 };
 
 /// What an update could not store as computed.
@@ -89,7 +92,15 @@ Segment checked_segment(CallCheck<B>& check, std::size_t index,
   }
   for (int i = 0; i < slots; ++i) {
     auto* const slot = tensor.slots[static_cast<std::size_t>(i)];
-    check.writes(concat("slots[", i, "]"), index, slot, tensor.count);
+    if constexpr (HasInt8Slots<State>) {
+      auto* const scales = tensor.slot_scales[static_cast<std::size_t>(i)];
+      check.uses(concat("slots[", i, "] ", index), slot, tensor.count, sizeof *slot, true);
+      check.uses(concat("slot_scales[", i, "] ", index), scales, ceil_div(tensor.count, block_size),
+                 sizeof *scales, true);
+      segment.slot_scales[i] = scales;
+    } else {
+      check.writes(concat("slots[", i, "]"), index, slot, tensor.count);
+    }
     segment.slots[i] = slot;
   }
   return segment;

@@ -42,6 +42,7 @@ struct Retry {
   [[nodiscard]] Action respond(StepReport const& report) const {
     // Gradients that are merely large overflow at a scale of 1 too.
     bool const may_help = report.cause == Cause::scale_too_high ||
+                          detail::was_misscaled(report.cause) ||
                           (overflowed(report.cause) && report.next_loss_scale < report.loss_scale);
     if (budget == 0 || !may_help || report.fatal) return Action::none;
     return report.tries < tries && report.retries < budget ? Action::retry : Action::out_of_budget;

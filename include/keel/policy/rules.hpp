@@ -119,6 +119,7 @@ struct AdamW {
   double weight_decay = 0.01;
 
   static constexpr int slots = 2;
+  static constexpr unsigned second_moments = 0b10;
   using Coefficients = detail::AdamCoefficients;
 
   [[nodiscard]] static char const* name() { return "AdamW"; }
@@ -144,6 +145,7 @@ struct Adam {
   double weight_decay = 0;
 
   static constexpr int slots = 2;
+  static constexpr unsigned second_moments = 0b10;
   using Coefficients = detail::AdamCoefficients;
 
   [[nodiscard]] static char const* name() { return "Adam"; }
@@ -168,6 +170,7 @@ struct Sgd {
   bool nesterov = false;
 
   static constexpr int slots = 1;
+  static constexpr unsigned second_moments = 0;
   static constexpr double max_gradient = 0x1p126;
 
   /// One tensor's settings for one step.
@@ -215,6 +218,7 @@ struct Lion {
   double weight_decay = 0;
 
   static constexpr int slots = 1;
+  static constexpr unsigned second_moments = 0;
   static constexpr double max_gradient = 0x1p126;
 
   /// One tensor's settings for one step.

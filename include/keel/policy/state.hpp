@@ -135,6 +135,12 @@ struct StochasticState {
   }
 
   template <ElementAccess Io>
+  KEEL_HD KEEL_INLINE static auto stored_weight(Io io, typename Io::Value in_range,
+                                                RoundingRng rng) {
+    return detail::round_stochastically(io, in_range, rng);
+  }
+
+  template <ElementAccess Io>
   KEEL_HD KEEL_INLINE static auto load_slot(Io io, Slot const* slot) {
     return io.start_load(slot);
   }
@@ -146,7 +152,56 @@ struct StochasticState {
   }
 };
 
+namespace detail {
+
+/// 8-bit slots. bf16 weights are held as under `ForBf16`, and others as under `Fp32State`.
+template <StatePolicy ForBf16>
+struct Int8Storage {
+  std::int64_t seed = 0;  ///< With the update, the tensor and the index, it decides each rounding.
+
+  template <Element W>
+  using Weights = std::conditional_t<std::same_as<W, bfloat16>, ForBf16, Fp32State>;
+  template <Element W>
+  using Master = typename Weights<W>::template Master<W>;
+  using Slot = std::uint8_t;
+  static constexpr RandomBits generator = RandomBits::quadratic;
+
+  [[nodiscard]] static char const* name() {
+    return std::same_as<ForBf16, StochasticState> ? "StochasticInt8State" : "Int8State";
+  }
+  [[nodiscard]] std::string describe() const { return describe_settings(name(), {{"seed", seed}}); }
+
+  template <ElementAccess Io, Element W>
+  KEEL_HD KEEL_INLINE static auto load_weight(Io io, W const* weights, Master<W> const* master) {
+    return Weights<W>::load_weight(io, weights, master);
+  }
+
+  template <ElementAccess Io, Element W>
+  KEEL_HD KEEL_INLINE static void store_weight(Io io, W* weights, Master<W>* master,
+                                               typename Io::Value value,
+                                               typename Io::Value in_range, RoundingRng rng) {
+    Weights<W>::store_weight(io, weights, master, value, in_range, rng);
+  }
+
+  template <ElementAccess Io>
+    requires std::is_void_v<Master<bfloat16>>
+  KEEL_HD KEEL_INLINE static auto stored_weight(Io io, typename Io::Value in_range,
+                                                RoundingRng rng) {
+    return ForBf16::stored_weight(io, in_range, rng);
+  }
+};
+
+}  // namespace detail
+
+/// Slots of 8 bits, rounded at random, with a 16-bit scale for each 32. A bf16 weight has its
+/// remainder, as in `RemainderState`, and an fp16 one a master. Its one setting is `seed`.
+using Int8State = detail::Int8Storage<RemainderState>;
+
+/// The same, but a bf16 weight has no remainder, and is rounded as in `StochasticState`.
+using StochasticInt8State = detail::Int8Storage<StochasticState>;
+
 static_assert(StatePolicy<Fp32State> && StatePolicy<RemainderState> &&
-              StatePolicy<StochasticState>);
+              StatePolicy<StochasticState> && StatePolicy<Int8State> &&
+              StatePolicy<StochasticInt8State>);
 
 }  // namespace keel

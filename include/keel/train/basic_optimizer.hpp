@@ -163,15 +163,30 @@ class Optimizer {
   }
 
   /// Call it after writing to 16-bit weights, or the next update puts the old values back. A master
-  /// that still rounds to its weight is kept, and the others become their weights.
-  void refresh_masters() { core().step().refresh_masters(); }
+  /// that still rounds to its weight is kept, and the others become their weights. fp8 copies
+  /// are written afresh, so call it after writing to fp32 weights that have one, too.
+  void refresh_masters() { core().refresh_masters(); }
 
   /// The same for one tensor.
   /// @throws std::invalid_argument for an unknown name.
-  void refresh_master(std::string_view name) {
-    if (auto const* segment = core().step().find_segment(tensors().index_of(name))) {
-      core().step().refresh_master(*segment);
-    }
+  void refresh_master(std::string_view name) { core().refresh_master(tensors().index_of(name)); }
+
+  /// A tensor's fp8 copy, at addresses that never change. Does not wait.
+  /// @throws std::invalid_argument for a tensor that is unknown or has no copy.
+  [[nodiscard]] Fp8Weights fp8_weights(std::string_view name) const {
+    detail::CopyArrays const& copy = segment_of(name).copy;
+    return fp8_weights_of(tensors().all()[tensors().index_of(name)], copy.codes, copy.block_scales,
+                          core().step().layout().fp8.scales);
+  }
+
+  /// A declared scale, at addresses that never change. Casts under it count towards the next step,
+  /// so give an evaluation's null `counts`. Does not wait.
+  /// @throws std::invalid_argument for a scale of another model.
+  template <Fp8Type Code>
+  [[nodiscard]] DelayedScale<Code> fp8_scale(ScaleId<Code> id) const {
+    std::int32_t const number = tensors().number_of(id);
+    detail::ScaleTable const& table = core().step().layout().fp8;
+    return {table.scales + number, table.counts + number};
   }
 
   /// The last step's statistics of one tensor, as stored: they still carry the loss scale.

@@ -27,7 +27,7 @@ EngineMemory engine_memory(Parameters<T> const& params, int world, int rank,
   using Resolution = Resolve<T, Settings...>;
   check_rank(rank, world);
   TensorList const& tensors = tensors_of(params);
-  StepSettings const step = typename Resolution::type(settings...).settings;
+  StepSettings const step = for_engine(typename Resolution::type(settings...).settings);
   ShardPlan const plan{EngineSettings::from(settings...).sharding, world, rank};
   ShardLayout const layout(tensors, world, plan.bucket_elements);
   Arena device;
@@ -46,8 +46,9 @@ EngineMemory engine_memory(Parameters<T> const& params, int world, int rank,
           ? ProbeAccess<Cpu>::bytes(pick<Kind::probing>(settings..., Probing{}).capacity)
           : 0;
   return {device.used() + ProcessGroup<Cpu>::relay_bytes(world) +
-              RecordExchange<Cpu>::bytes(world) + probes + (plan.offload ? 0 : state),
-          host.used() + StepRunner<Cpu, Native<T>>::pinned_bytes(tensors.all().size()) + snapshots +
+              RecordExchange<Cpu>::bytes(world, tensors.scales()) + probes +
+              (plan.offload ? 0 : state),
+          host.used() + StepRunner<Cpu, Native<T>>::pinned_bytes(tensors) + snapshots +
               (plan.offload ? state : 0)};
 }
 

@@ -1,12 +1,13 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <string_view>
 #include <utility>
 
 #include <keel/core/parameters.hpp>
-#include <keel/policy/detail/decide.hpp>
+#include <keel/policy/detail/delayed_scales.hpp>
 
 namespace keel {
 namespace detail {
@@ -22,10 +23,12 @@ class PassDriver {
   virtual void open(std::string_view unit, bool backward) = 0;
   virtual void close() noexcept = 0;
   virtual void const* weights(std::size_t tensor, DType type) = 0;
+  virtual Fp8Weights fp8_weights(std::size_t tensor) = 0;
+  [[nodiscard]] virtual ScaleArrays scales() const = 0;  ///< With no counts where none are kept.
+  [[nodiscard]] virtual TensorList const& list() const = 0;
   virtual void* grad(std::size_t tensor, DType type) = 0;
   virtual void mark_unused(std::size_t tensor) = 0;
   virtual void finish(Number loss) = 0;
-  [[nodiscard]] virtual std::size_t index_of(std::string_view name) const = 0;
 };
 
 /// The accessors of a pass and of its scopes. They give the root unit's tensors and the open
@@ -33,7 +36,8 @@ class PassDriver {
 class TensorAccess {
  public:
   /// A tensor's weights, until its unit's scope ends.
-  /// @throws std::invalid_argument outside a scope of its unit, or for another type than its own.
+  /// @throws std::invalid_argument outside a scope of its unit, for another type than its own, or
+  /// if only its fp8 copy is lent.
   template <Element T>
   [[nodiscard]] T const* weights(Param<T> tensor) const {
     return static_cast<T const*>(driver_->weights(tensor.index, dtype_of<T>));
@@ -42,7 +46,29 @@ class TensorAccess {
   /// The same by name. `T` must be the type of its weights.
   template <Element T>
   [[nodiscard]] T const* weights(std::string_view name) const {
-    return weights(Param<T>{driver_->index_of(name)});
+    return weights(Param<T>{driver_->list().index_of(name)});
+  }
+
+  /// A tensor's fp8 copy, for as long.
+  /// @throws std::invalid_argument outside a scope of its unit, or if it has none.
+  template <Element T>
+  [[nodiscard]] Fp8Weights fp8_weights(Param<T> tensor) const {
+    return driver_->fp8_weights(tensor.index);
+  }
+
+  /// The same by name.
+  [[nodiscard]] Fp8Weights fp8_weights(std::string_view name) const {
+    return driver_->fp8_weights(driver_->list().index_of(name));
+  }
+
+  /// A declared scale, which is the same on all ranks and through an update. Casts under it count
+  /// towards the step, unless the pass is an evaluation or has no tokens.
+  /// @throws std::invalid_argument for a scale of another model.
+  template <Fp8Type Code>
+  [[nodiscard]] DelayedScale<Code> fp8_scale(ScaleId<Code> id) const {
+    std::int32_t const number = driver_->list().number_of(id);
+    ScaleArrays const all = driver_->scales();
+    return {all.scales + number, all.counts != nullptr ? all.counts + number : nullptr};
   }
 
   /// A tensor's gradient buffer, zero when its scope opens; null if the tensor is frozen. Asking
@@ -57,7 +83,7 @@ class TensorAccess {
   /// The same by name. `T` must be the type of its gradient.
   template <Element T>
   [[nodiscard]] T* grad(std::string_view name) const {
-    return grad(Param<T>{driver_->index_of(name)});
+    return grad(Param<T>{driver_->list().index_of(name)});
   }
 
   TensorAccess(TensorAccess const&) = delete;
@@ -115,7 +141,9 @@ class [[nodiscard]] Pass : public detail::TensorAccess {
   [[nodiscard]] float const* loss_scale_ptr() const { return loss_scale_; }
 
   /// Says that a borrowed tensor got no gradient in this pass, and that its buffer is still zero.
-  void mark_unused(std::string_view name) const { driver_->mark_unused(driver_->index_of(name)); }
+  void mark_unused(std::string_view name) const {
+    driver_->mark_unused(driver_->list().index_of(name));
+  }
 
   /// Ends a training pass with its mean loss, unscaled. Borrowed gradients are left zeroed.
   /// @throws std::invalid_argument while a scope is open, a second time, or in an evaluation.

@@ -15,7 +15,8 @@ namespace keel {
 /// One array of an optimizer's state, in the back end's memory.
 struct StateArray {
   std::string_view tensor;  ///< Empty for state of the whole run.
-  std::string_view field;   ///< "master", "slot0" to "slot3"; or "steps", "progress".
+  std::string_view
+      field;  ///< Such as "master", "slot0", "slot0_scales", "fp8"; "steps", "progress".
   void* data;
   std::int64_t bytes;
   std::int64_t offset;  ///< The index within the tensor of its first element.

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
+#include <keel/core/cause.hpp>
 #include <keel/core/detail/record.hpp>
+#include <keel/core/scaling.hpp>
 
 namespace keel::detail {
 
@@ -65,7 +68,34 @@ struct ProbeFault {
   ProbeName name;
 };
 
-/// All that a rank tells the others in a step. Its size depends on nothing.
+/// What went wrong with a tensor's casts, packed so that the largest word is the gravest finding
+/// and zero is none.
+struct CastFinding {
+  std::uint64_t word;
+
+  /// `cause` is one of fp8's.
+  KEEL_HD static CastFinding of(Cause cause, double share, std::int32_t scale) {
+    auto const gravity =
+        1U + static_cast<unsigned>(Cause::fp8_underflow) - static_cast<unsigned>(cause);
+    Leader leader{};
+    leader.offer(gravity << 29 | magnitude_bits(static_cast<float>(share)) >> 2, scale);
+    return {leader.word};
+  }
+
+  [[nodiscard]] KEEL_HD Cause cause() const {
+    if (word == 0) return Cause::none;
+    return static_cast<Cause>(1U + static_cast<unsigned>(Cause::fp8_underflow) - (word >> 61));
+  }
+  [[nodiscard]] KEEL_HD double share() const {
+    return magnitude_value(Leader{word}.key() << 3 >> 1);
+  }
+  [[nodiscard]] KEEL_HD std::int32_t scale() const {
+    return static_cast<std::int32_t>(Leader{word}.batch());
+  }
+};
+
+/// All that a rank tells the others in a step. In an engine, a `CastCounts` for each delayed scale
+/// follows it.
 struct StepRecord {
   GradRecord grads;
   LossRecord loss;
@@ -75,6 +105,7 @@ struct StepRecord {
   ProbeFault probe;
   Fault abandoned;  ///< The first micro-batch whose pass failed.
   std::uint64_t stop;
+  CastFinding casts;  ///< From an optimizer, whose scales are its own.
 };
 
 /// All ranks' records as one, and the lowest rank behind each finding, or -1.
@@ -85,25 +116,34 @@ struct MergedRecord {
   std::int32_t rejected_rank;
   std::int32_t drifted_rank;
   std::int32_t probe_rank;
+  std::int32_t cast_rank;
   std::int32_t world;
 };
 
 /// A back-end task that merges gathered records, one independent part in each call of `each`.
+/// Each of the `scales` is a further part.
 struct MergeTask {
   static constexpr int parts = GradRecord::parts + 2;
 
   StepRecord const* records;
   std::int32_t world;
   MergedRecord* merged;
+  std::int32_t scales = 0;
+  CastCounts* counts = nullptr;  ///< Where their sums go.
 
-  KEEL_HD void once() const { *merged = {{}, -1, -1, -1, -1, -1, world}; }
+  KEEL_HD static constexpr std::size_t record_bytes(std::int32_t scales) {
+    return sizeof(StepRecord) + static_cast<std::size_t>(scales) * sizeof(CastCounts);
+  }
+
+  KEEL_HD void once() const { *merged = {{}, -1, -1, -1, -1, -1, -1, world}; }
 
   KEEL_HD void each(std::int64_t part) const {
+    if (part >= parts) return merge_counts(part - parts);
     for (std::int32_t rank = 0; rank < world; ++rank) {
       if (part < GradRecord::parts) {
-        merged->total.grads.merge_part(records[rank].grads, static_cast<int>(part));
+        merged->total.grads.merge_part(record_of(rank).grads, static_cast<int>(part));
       } else if (part == GradRecord::parts) {
-        merged->total.loss.merge(records[rank].loss);
+        merged->total.loss.merge(record_of(rank).loss);
       } else {
         note(rank);
       }
@@ -111,10 +151,23 @@ struct MergeTask {
   }
 
  private:
+  [[nodiscard]] KEEL_HD StepRecord const& record_of(std::int32_t rank) const {
+    return *reinterpret_cast<StepRecord const*>(reinterpret_cast<char const*>(records) +
+                                                static_cast<std::size_t>(rank) *
+                                                    record_bytes(scales));
+  }
+
+  KEEL_HD void merge_counts(std::int64_t scale) const {
+    CastCounts total{};
+    for (std::int32_t rank = 0; rank < world; ++rank)
+      total.merge(reinterpret_cast<CastCounts const*>(&record_of(rank) + 1)[scale]);
+    counts[scale] = total;
+  }
+
   KEEL_HD void note(std::int32_t rank) const {
-    StepRecord const& record = records[rank];
+    StepRecord const& record = record_of(rank);
     auto const leader = [&](std::int32_t& best, auto key) {
-      if (key(record) > (best < 0 ? 0 : key(records[best]))) best = rank;
+      if (key(record) > (best < 0 ? 0 : key(record_of(best)))) best = rank;
     };
     leader(merged->fault_rank, [](StepRecord const& r) { return r.grads.first_fault.word; });
     leader(merged->peak_rank, [](StepRecord const& r) { return r.grads.peak(); });
@@ -122,7 +175,9 @@ struct MergeTask {
            [](StepRecord const& r) { return r.last_update.first_rejected.word; });
     leader(merged->probe_rank, [](StepRecord const& r) { return r.probe.batch.word; });
     if (merged->probe_rank == rank) merged->total.probe = record.probe;
-    if (merged->drifted_rank < 0 && record.replica.checksum != records[0].replica.checksum) {
+    leader(merged->cast_rank, [](StepRecord const& r) { return r.casts.word; });
+    if (merged->cast_rank == rank) merged->total.casts = record.casts;
+    if (merged->drifted_rank < 0 && record.replica.checksum != record_of(0).replica.checksum) {
       merged->drifted_rank = rank;
     }
     merged->total.last_update.merge(record.last_update);

@@ -103,6 +103,36 @@ struct PlainTask {
   }
 };
 
+/// A block at a time, in as many registers as that takes.
+template <BlockBody B>
+struct BlockTask {
+  B const& body;
+  std::int64_t begin;
+  std::int64_t end;
+  ElementSummary& summary;
+
+  template <InstructionSet A>
+  KEEL_INLINE void operator()(A /*set*/) const {
+    B const local = body;
+    CastTally tally{};
+    std::int64_t const last = end;
+    std::int64_t i = begin;
+    if constexpr (A::width > 1) {
+      for (; last - i >= block_size; i += block_size) {
+        Access<Prefetching<Widened<A, block_size>>> const io{i};
+        auto const pending = local.compute(io);
+        if (local.accepts(pending)) [[likely]] {
+          commit(local, io, pending, tally);
+        } else {
+          run_one_by_one(body, i, i + block_size, summary);
+        }
+      }
+    }
+    run_one_by_one(body, i, last, summary);
+    if constexpr (TallyingBody<B>) body.add_tally(tally, begin == 0);
+  }
+};
+
 /// Runs a body over elements [begin, end) of its row.
 struct CpuLoop {
   using is_body_loop = void;
@@ -119,6 +149,15 @@ struct CpuLoop {
     } else {
       dispatch<Widths::narrowest>(isa, PlainTask<B>{body, begin, end, summary});
     }
+  }
+
+  template <Body B>
+    requires BlockBody<B>
+  void operator()(B const& body) const {
+    constexpr Widths widths = requires { body.arrays(); } ? Widths::all : Widths::narrowest;
+    constexpr std::int64_t most = std::int64_t{1} << 30;  // A tally has 32 bits.
+    for (std::int64_t at = begin; at < end; at += most)
+      dispatch<widths>(isa, BlockTask<B>{body, at, least(at + most, end), summary});
   }
 
   template <Element T>

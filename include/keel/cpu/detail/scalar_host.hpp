@@ -14,7 +14,7 @@ namespace keel::detail {
 template <Body B>
 [[gnu::noinline]] void run_one_by_one(B const& body, std::int64_t begin, std::int64_t end,
                                       ElementSummary& summary) {
-  for (std::int64_t i = begin; i < end; ++i) body.one(Access<Scalar>{i}, summary);
+  for (std::int64_t i = begin; i < end; i += body_step<B>) run_one(body, i, end, summary);
 }
 
 /// The members of a `Device` that are the same for any back end on the host.
@@ -87,7 +87,11 @@ class Device<ScalarHost> : public HostDevice {
     std::int64_t count;
     ElementSummary& summary;
 
-    void operator()(Body auto const& body) const { run_one_by_one(body, 0, count, summary); }
+    template <Body B>
+    void operator()(B const& body) const {
+      run_one_by_one(body, 0, count, summary);
+      if constexpr (TallyingBody<B>) body.add_tally({}, true);
+    }
   };
 };
 

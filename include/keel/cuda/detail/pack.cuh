@@ -24,27 +24,36 @@ __device__ KEEL_INLINE int elements_to_pack(T const* data) {
 
 // Intrinsics even for the normal caching, because the compiler may split a plain vector access.
 
-template <CacheHint Hint = CacheHint::normal>
-__device__ KEEL_INLINE uint4 load_pack(void const* from) {
-  auto const* const pack = static_cast<uint4 const*>(from);
+template <CacheHint Hint, std::copyable Vector>
+__device__ KEEL_INLINE Vector load_vector(Vector const* from) {
   if constexpr (Hint == CacheHint::streaming) {
-    return __ldcs(pack);
+    return __ldcs(from);
   } else if constexpr (Hint == CacheHint::l2_only) {
-    return __ldcg(pack);
+    return __ldcg(from);
   } else {
-    return __ldca(pack);
+    return __ldca(from);
+  }
+}
+
+template <CacheHint Hint, std::copyable Vector>
+__device__ KEEL_INLINE void store_vector(Vector* to, Vector value) {
+  if constexpr (Hint == CacheHint::streaming) {
+    __stcs(to, value);
+  } else if constexpr (Hint == CacheHint::l2_only) {
+    __stcg(to, value);
+  } else {
+    __stwb(to, value);
   }
 }
 
 template <CacheHint Hint = CacheHint::normal>
+__device__ KEEL_INLINE uint4 load_pack(void const* from) {
+  return load_vector<Hint>(static_cast<uint4 const*>(from));
+}
+
+template <CacheHint Hint = CacheHint::normal>
 __device__ KEEL_INLINE void store_pack(void* to, uint4 pack) {
-  if constexpr (Hint == CacheHint::streaming) {
-    __stcs(static_cast<uint4*>(to), pack);
-  } else if constexpr (Hint == CacheHint::l2_only) {
-    __stcg(static_cast<uint4*>(to), pack);
-  } else {
-    __stwb(static_cast<uint4*>(to), pack);
-  }
+  store_vector<Hint>(static_cast<uint4*>(to), pack);
 }
 
 /// The two 16-bit elements of a word, each as the bits of a float.

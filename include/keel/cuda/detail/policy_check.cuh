@@ -19,7 +19,8 @@ __device__ void this_state_policy_needs_KEEL_HD(Access<Scalar> io, W* weights,
                                                 typename State::Slot* slot) {
   auto const value = State::load_weight(io, weights, master)();
   State::store_weight(io, weights, master, value, value, RoundingRng{});
-  State::store_slot(io, slot, State::load_slot(io, slot)(), RoundingRng{});
+  if constexpr (MovesSlots<State>)
+    State::store_slot(io, slot, State::load_slot(io, slot)(), RoundingRng{});
 }
 
 template <OverflowDetector D>

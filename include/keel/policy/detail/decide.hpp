@@ -15,6 +15,7 @@ struct Control {
   Number user_rate;
   GradRecord record;  ///< Empty between steps.
   ProbeFault probe;   ///< Of the coming step.
+  CastFinding casts;  ///< Likewise.
   Decision decision;
   double base_rate;    ///< The rate of tensors in no group, before the schedule.
   double rate_factor;  ///< The schedule's.
@@ -99,6 +100,8 @@ KEEL_HD KEEL_INLINE void decide(D const& policies, Limits limits, GradRecord con
     bool const magnified = evidence.probe->scaled != 0 && facts.loss_scale > 1;
     cause = magnified ? Cause::scale_too_high : Cause::non_finite_probe;
   }
+  Cause const cast_cause = control.casts.cause();
+  if (cause == Cause::none && !lets_through(cast_cause)) cause = cast_cause;
   double clip = cause == Cause::none ? policies.clip.clip_factor(facts) : 1.0;
   if (clip < 0) clip = 0;  // A negative factor would climb the loss.
   if (cause == Cause::none && (!math::is_finite(clip) || facts.max_grad * clip > limits.gradient)) {
@@ -109,15 +112,18 @@ KEEL_HD KEEL_INLINE void decide(D const& policies, Limits limits, GradRecord con
   if (cause == Cause::none) finding = policies.detector.inspect(states.detector, facts);
   outcome.underflow = facts.non_finite == 0 && record.underflows(evidence.weight);
   if (finding.cause == Cause::none && outcome.underflow) finding.cause = Cause::underflow;
+  if (finding.cause == Cause::none) finding.cause = cast_cause;
 
   bool const apply = lets_through(finding.cause);
   policies.scale.observe(states.scale, facts, apply ? Cause::none : finding.cause);
   control.decision = {Multiplier::of(clip / divisor), apply, suspects_weights(finding.cause),
-                      facts.updates + 1};
+                      apply || was_misscaled(finding.cause), facts.updates + 1};
   progress.fault = record.first_fault;
   progress.peak_tensor = record.peak_tensor();
   progress.summary = {};
   progress.probe = *evidence.probe;
+  progress.cast_scale = blames_cast(finding.cause) ? control.casts.scale() : -1;
+  outcome.fp8_share = blames_cast(finding.cause) ? control.casts.share() : 0;
 
   conclude(outcome, facts, finding);
   outcome.fatal = is_fatal(finding.cause) || outcome.skips_in_a_row >= limits.skip_budget ||

@@ -38,6 +38,7 @@ struct SharedDecideTask : Local, SharedFacts {
     }
     if (merged->drifted_rank >= 0) evidence.cause = Cause::replicas_differ;
     if (merged->rejected_rank >= 0) evidence.cause = run.rejection_cause();
+    if (merged->cast_rank >= 0) this->control->casts = total.casts;
     this->reach_verdict(total.grads, evidence);
 
     Outcome& outcome = run.outcome;
@@ -81,6 +82,7 @@ struct SharedDecideTask : Local, SharedFacts {
   [[nodiscard]] KEEL_HD std::int32_t rank_at_fault(Cause cause) const {
     if (overflowed(cause) && merged->fault_rank >= 0) return merged->fault_rank;
     if (blames_peak(cause)) return merged->peak_rank;
+    if (blames_cast(cause)) return merged->cast_rank;
     if (suspects_weights(cause) && merged->probe_rank >= 0) return merged->probe_rank;
     return static_cast<std::int32_t>(batch_at_fault(cause));
   }

@@ -58,7 +58,8 @@ struct Progress {
   Outcome outcome;  ///< Of the last step. It holds the counters and the next loss scale.
   Fault fault;      ///< The last step's first element at fault.
   std::int32_t peak_tensor;
-  ElementSummary summary;  ///< Of the last update, or after a skip, of the look at the weights.
+  std::int32_t cast_scale;  ///< The delayed scale of the tensor at fault, or -1.
+  ElementSummary summary;   ///< Of the last update, or after a skip, of the look at the weights.
   ProbeFault probe;
   History history;
 

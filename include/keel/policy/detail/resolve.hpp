@@ -54,7 +54,7 @@ template <RuleTypes List, UpdateRule R, class... Ps>
 struct AddGroups<List, std::vector<Group<R>>, Ps...> : AddGroups<List, Group<R>, Ps...> {};
 
 /// The policies that kernels are compiled for, and their settings as data.
-template <Element W, UpdateRule R, RuleTypes List, StatePolicy St, DecisionSet D>
+template <Element W, UpdateRule R, RuleTypes List, StatePolicy St, DecisionSet D, bool HasFp8>
 struct StepPolicies {
   using Rule = R;
   using Rules = List;
@@ -69,6 +69,7 @@ struct StepPolicies {
   [[gnu::cold]] explicit StepPolicies(Args const&... args) {
     static_assert(CheckPack<Args...>::value);
     settings.groups.push_back({});
+    if (HasFp8) settings.fp8.emplace();
     (take(args), ...);
     if constexpr (count_kind<Kind::rule, Args...> == 0) take(R{});
     complete();
@@ -109,8 +110,10 @@ struct StepPolicies {
       decisions.clip = policy;
     } else if constexpr (kind == Kind::schedule && std::convertible_to<P, decltype(D::schedule)>) {
       decisions.schedule = policy;
+    } else if constexpr (kind == Kind::fp8 && HasFp8) {
+      settings.fp8 = policy;
     } else {
-      static_assert(kind == Kind::none || kind > Kind::schedule,
+      static_assert(kind == Kind::none || kind > Kind::fp8,
                     "keel: this policy is not one that the optimizer's type names. Add it to the "
                     "template arguments, or let them be deduced.");
     }
@@ -126,6 +129,7 @@ struct StepPolicies {
     check(decisions.clip);
     check(decisions.schedule);
     check(state);
+    if (settings.fp8) check(*settings.fp8);
     std::int64_t const budget = settings.options.skip_budget;
     check_at_least("Options.skip_budget", budget, 1);
     settings.description += describe_settings("Options", {{"skip_budget", budget}});
@@ -152,7 +156,8 @@ struct Resolve {
       Native<T>, Rule, typename AddGroups<RuleList<Rule>, Ps...>::type,
       OfKind<Kind::state, Fp32State>,
       DecisionPolicies<OfKind<Kind::scale, NoScale>, OfKind<Kind::detector, NonFinite>,
-                       OfKind<Kind::clip, NoClip>, OfKind<Kind::schedule, ConstantRate>>>;
+                       OfKind<Kind::clip, NoClip>, OfKind<Kind::schedule, ConstantRate>>,
+      (count_kind<Kind::fp8, Ps...> > 0)>;
 
   // These two stay outside `type`, so that they multiply no kernel.
   using Recovery = OfKind<Kind::recovery, NoRecovery>;

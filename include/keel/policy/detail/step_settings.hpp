@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include <keel/math/detail/step/state_format.hpp>
+#include <keel/policy/fp8.hpp>
 #include <keel/policy/options.hpp>
 #include <keel/policy/rules.hpp>
 
@@ -26,6 +28,7 @@ struct GroupSettings {
   std::string name;
   int rule = 0;  ///< Its type's place in the `RuleList`.
   int slots = 0;
+  unsigned second_moments = 0;  ///< A mask of those slots.
   double lr = 0;
   std::size_t coefficient_bytes = 0;
   std::string bytes;        ///< The rule itself.
@@ -50,6 +53,7 @@ struct GroupSettings {
     return {std::string(name),
             index,
             slots_used(rule),
+            detail::second_moments<Rule>(),
             static_cast<double>(rule.lr),
             sizeof(typename Rule::Coefficients),
             object_bytes(rule),
@@ -63,7 +67,9 @@ struct StepSettings {
   std::vector<GroupSettings> groups;  ///< The one with the empty name is first.
   int rule_types = 1;
   StateFormat format;
-  bool borrows_state = false;  ///< Segments come with their masters and slots.
+  bool borrows_state = false;   ///< Segments come with their masters and slots.
+  bool borrows_copies = false;  ///< They come with their fp8 copies.
+  std::optional<Fp8> fp8;
   Options options;
   std::string first_progress;  ///< The bytes of the `PolicyProgress` with which a run starts.
   std::string description;     ///< Of all but the rules, a line for each setting.

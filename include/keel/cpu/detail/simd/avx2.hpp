@@ -61,9 +61,10 @@ struct Avx2 {
       x = max_signed(x, out_words(_mm256_castps_si256(in(move_down(to_floats(x), gap)))));
     return x;
   }
-  KEEL_AVX2 static std::uint32_t largest_word(W x) {
-    return static_cast<std::uint32_t>(_mm256_cvtsi256_si32(in(spread_largest(x))));
+  KEEL_AVX2 static std::uint32_t first_word(W x) {
+    return static_cast<std::uint32_t>(_mm256_cvtsi256_si32(in(x)));
   }
+  KEEL_AVX2 static std::uint32_t largest_word(W x) { return first_word(spread_largest(x)); }
   KEEL_AVX2 static std::uint32_t count_negative(W x) {
     return static_cast<std::uint32_t>(
         __builtin_popcount(static_cast<unsigned>(_mm256_movemask_ps(in(to_floats(x))))));

@@ -69,9 +69,10 @@ struct Avx512 {
       x = max_signed(x, out_words(_mm512_castps_si512(in(move_down(to_floats(x), gap)))));
     return x;
   }
-  KEEL_AVX512 static std::uint32_t largest_word(W x) {
-    return static_cast<std::uint32_t>(_mm512_cvtsi512_si32(in(spread_largest(x))));
+  KEEL_AVX512 static std::uint32_t first_word(W x) {
+    return static_cast<std::uint32_t>(_mm512_cvtsi512_si32(in(x)));
   }
+  KEEL_AVX512 static std::uint32_t largest_word(W x) { return first_word(spread_largest(x)); }
   KEEL_AVX512 static std::uint32_t count_negative(W x) {
     return static_cast<std::uint32_t>(__builtin_popcount(_mm512_cmplt_epi32_mask(in(x), words(0))));
   }

@@ -53,6 +53,7 @@ struct Neon {
     return out_words(vreinterpretq_u32_s32(vminq_s32(as_signed(a), as_signed(b))));
   }
   static W spread_largest(W x) { return splat_word(largest_word(x)); }
+  static std::uint32_t first_word(W x) { return vgetq_lane_u32(in(x), 0); }
   static std::uint32_t largest_word(W x) { return vmaxvq_u32(in(x)); }
   static std::uint32_t count_negative(W x) { return vaddvq_u32(vshrq_n_u32(in(x), 31)); }
   static W shift_left(W a, std::uint8_t n) { return out_words(in(a) << n); }

@@ -29,7 +29,13 @@ struct Prefetching : A {
   template <Element T>
   KEEL_INLINE static typename A::V load(T const* from) {
     prefetch(from, elements_ahead * size_of(dtype_of<T>));
+    if constexpr (A::width * sizeof(T) > 64) prefetch(from + A::width / 2, elements_ahead * 4);
     return A::load(from);
+  }
+
+  KEEL_INLINE static typename A::W load_codes(std::uint8_t const* from) {
+    prefetch(from, elements_ahead);
+    return A::load_codes(from);
   }
 
   /// 16-bit weights are written without having been read.

@@ -92,6 +92,7 @@ struct TwoRegisters {
     auto const top = A::spread_largest(A::max_signed(x.first, x.second));
     return {top, top};
   }
+  KEEL_INLINE static std::uint32_t first_word(W x) { return A::first_word(x.first); }
   KEEL_INLINE static std::uint32_t largest_word(W x) {
     return A::largest_word(A::max_signed(x.first, x.second));
   }

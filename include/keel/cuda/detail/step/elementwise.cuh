@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include <keel/cuda/detail/policy_check.cuh>
 #include <keel/cuda/detail/step/partition.cuh>
@@ -27,6 +28,17 @@ __device__ KEEL_INLINE void merge_summaries(ElementSummary summary, ElementSumma
   if (lane_id() == 0) total->merge<AtomicCombine>(summary);
 }
 
+/// The tallies of a warp's lanes as one. All of them call.
+__device__ KEEL_INLINE CastTally warp_total(CastTally tally) {
+#pragma unroll 1
+  for (int step = 1; step < warp_threads; step *= 2) {
+    tally.amax = greatest(tally.amax, __shfl_xor_sync(whole_warp, tally.amax, step));
+    tally.saturated += __shfl_xor_sync(whole_warp, tally.saturated, step);
+    tally.flushed += __shfl_xor_sync(whole_warp, tally.flushed, step);
+  }
+  return tally;
+}
+
 /// Runs a body with one warp, over every `stride`-th element of [begin, begin + count) and the
 /// tile that starts there.
 template <CacheHint Loads, CacheHint Stores>
@@ -40,7 +52,7 @@ struct WarpLoop {
 
   template <Body B>
   __device__ KEEL_INLINE void operator()(B const& body) const {
-    ElementSummary noted{};
+    std::conditional_t<BlockBody<B>, CastTally, ElementSummary> noted{};
     int left = count;
     if constexpr (requires { body.arrays(); }) {
       using Tile = AlignedTile<decltype(body.arrays())::any_fp32 ? 4 : 8, Loads, Stores>;
@@ -53,26 +65,32 @@ struct WarpLoop {
 #pragma unroll 1
     for (; left > 0; left -= stride) {
       std::int64_t const tile = begin + (count - left);
-      // Runs of one element meet no bank conflict in shared memory.
       int const filled = least(left, +tile_size);
-      if (run(body, Access<RaggedTile<1, Loads, Stores>>{tile, {{}, filled}}, noted)) continue;
+      // Runs of one element meet no bank conflict in shared memory, but spread a block over the
+      // warp.
+      using Tile = RaggedTile<BlockBody<B> ? 8 : 1, Loads, Stores>;
+      if (run(body, Access<Tile>{tile, {{}, filled}}, noted)) continue;
       ElementSummary summary{};  // Its own, or it would hold ten registers through the loops.
 #pragma unroll 1
-      for (int i = lane_id(); i < filled; i += warp_threads)
-        body.one(Access<Scalar>{tile + i}, summary);
+      for (int i = lane_id() * body_step<B>; i < filled; i += warp_threads * body_step<B>)
+        run_one(body, tile + i, tile + filled, summary);
       __syncwarp();
       merge_summaries(summary, total);
     }
     if constexpr (NotingBody<B>) merge_summaries(noted, total);
+    if constexpr (TallyingBody<B>) {
+      noted = warp_total(noted);
+      if (lane_id() == 0) body.add_tally(noted, begin == 0);
+    }
   }
 
  private:
   /// Whether the body accepted the tile.
-  template <Body B, ElementAccess Io>
-  __device__ KEEL_INLINE static bool run(B const& body, Io io, ElementSummary& summary) {
+  template <Body B, ElementAccess Io, std::copyable Notes>
+  __device__ KEEL_INLINE static bool run(B const& body, Io io, Notes& notes) {
     auto const pending = body.compute(io);
     if (!body.accepts(pending)) return false;
-    commit(body, io, pending, summary);
+    commit(body, io, pending, notes);
     return true;
   }
 };

@@ -156,7 +156,42 @@ struct RaggedTile : TileArithmetic {
     store_words(tile, shift_right(x, 16));
   }
 
+  // Bytes are too few to be worth staging.
+
+  [[nodiscard]] __device__ KEEL_INLINE W load_codes(std::uint8_t const* tile) const {
+    return fill_lanes<W>([&](int i) { return has(i) ? tile[tile_place<Run>(i)] : 0U; });
+  }
+
+  __device__ KEEL_INLINE void store_codes(std::uint8_t* tile, W x) const {
+    KEEL_DETAIL_UNROLL
+    for (int i = 0; i < width; ++i)
+      if (has(i)) tile[tile_place<Run>(i)] = static_cast<std::uint8_t>(x.lane[i]);
+  }
+
+  [[nodiscard]] __device__ KEEL_INLINE W inside(W x) const {
+    return fill_lanes<W>([&](int i) { return has(i) ? x.lane[i] : 0U; });
+  }
+
+  __device__ KEEL_INLINE static W block_largest(W x)
+    requires(Run == width)
+  {
+    return largest_in_blocks<Run>(x);
+  }
+
+  template <std::unsigned_integral Entry>
+  [[nodiscard]] __device__ KEEL_INLINE W load_by_block(Entry const* tile) const {
+    return splat_word(has(0) ? tile[lane_id() / block_lanes<Run>] : 0U);
+  }
+
+  template <std::unsigned_integral Entry>
+  __device__ KEEL_INLINE void store_by_block(Entry* tile, W x) const {
+    if (has(0) && lane_id() % block_lanes<Run> == 0)
+      tile[lane_id() / block_lanes<Run>] = static_cast<Entry>(x.lane[0]);
+  }
+
  private:
+  [[nodiscard]] __device__ KEEL_INLINE bool has(int i) const { return tile_place<Run>(i) < count; }
+
   template <Element T>
   using Word = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint16_t>;
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include <keel/cuda/detail/fp8.cuh>
 #include <keel/cuda/detail/pack.cuh>
 #include <keel/cuda/detail/step/tile_arithmetic.cuh>
 #include <keel/math/access.hpp>
@@ -86,7 +87,63 @@ struct AlignedTile : TileArithmetic {
     store_pairs(row, [&](int i) { return __byte_perm(x.lane[i], x.lane[i + 1], 0x7632); });
   }
 
+  struct StartedCodes {
+    uint2 bytes;
+
+    __device__ KEEL_INLINE Bits<AlignedTile> operator()() const {
+      return Bits<AlignedTile>(fill_lanes<W>(
+          [&](int i) { return __byte_perm(i < 4 ? bytes.x : bytes.y, 0, 0x4440 + i % 4); }));
+    }
+  };
+
+  [[nodiscard]] __device__ KEEL_INLINE StartedCodes start_codes(std::uint8_t const* row) const {
+    if constexpr (Run == 8) {
+      return {load_vector<Loads>(reinterpret_cast<uint2 const*>(row) + run)};
+    } else {
+      auto const* const word = reinterpret_cast<std::uint32_t const*>(row) + run;
+      return {{load_vector<Loads>(word), load_vector<Loads>(word + warp_threads)}};
+    }
+  }
+
+  __device__ KEEL_INLINE void store_codes(std::uint8_t* row, W x) const {
+    store_bytes(row, {pack_low_bytes(x.lane), pack_low_bytes(x.lane + 4)});
+  }
+
+  template <SmallFormat F>
+  __device__ KEEL_INLINE void store_fp8(F /*format*/, std::uint8_t* row, V x) const {
+    auto const four = [](float const* v) { return pack_fp8<F>(v[0], v[1], v[2], v[3]); };
+    store_bytes(row, {four(x.lane), four(x.lane + 4)});
+  }
+
+  __device__ KEEL_INLINE static W block_largest(W x) { return largest_in_blocks<Run>(x); }
+
+  template <std::unsigned_integral Word>
+  [[nodiscard]] __device__ KEEL_INLINE W load_by_block(Word const* row) const {
+    return fill_lanes<W>([&](int i) { return row[block_of(i)]; });
+  }
+
+  template <std::unsigned_integral Word>
+  __device__ KEEL_INLINE void store_by_block(Word* row, W x) const {
+    if (lane_id() % block_lanes<Run> != 0) return;
+    KEEL_DETAIL_UNROLL
+    for (int i = 0; i < width; i += Run) row[block_of(i)] = static_cast<Word>(x.lane[i]);
+  }
+
  private:
+  [[nodiscard]] __device__ KEEL_INLINE std::uint64_t block_of(int i) const {
+    return std::uint64_t{run / block_lanes<Run>} + i / Run * Run;
+  }
+
+  __device__ KEEL_INLINE void store_bytes(std::uint8_t* row, uint2 bytes) const {
+    if constexpr (Run == 8) {
+      store_vector<Stores>(reinterpret_cast<uint2*>(row) + run, bytes);
+    } else {
+      auto* const word = reinterpret_cast<std::uint32_t*>(row) + run;
+      store_vector<Stores>(word, bytes.x);
+      store_vector<Stores>(word + warp_threads, bytes.y);
+    }
+  }
+
   template <Element T, std::invocable<int> Pair>
   __device__ KEEL_INLINE void store_pairs(T* row, Pair pair) const {
     store_pack<Stores>(own_pack(row), swap_halves({pair(0), pair(2), pair(4), pair(6)}));

@@ -3,6 +3,7 @@
 #include <concepts>
 #include <cstdint>
 
+#include <keel/core/table.hpp>
 #include <keel/cuda/detail/launch.cuh>
 #include <keel/math/lanes.hpp>
 
@@ -95,6 +96,26 @@ struct TileArithmetic : Portable<8> {
     for (int step = 1; step < warp_threads; step *= 2)
       word = greatest<std::uint64_t>(word, __shfl_xor_sync(whole_warp, word, step));
     return word;
+  }
+
+ protected:
+  /// The lanes among which a block lies, where each holds runs of `Run` neighbours.
+  template <int Run>
+  static constexpr int block_lanes = block_size / Run;
+
+  template <int Run>
+  __device__ KEEL_INLINE static W largest_in_blocks(W x) {
+    Words<width / Run> tops = fill_lanes<Words<width / Run>>([&](int run) {
+      return PortableWords<Run>::largest_word(
+          fill_lanes<Words<Run>>([&](int i) { return x.lane[run * Run + i]; }));
+    });
+    KEEL_DETAIL_UNROLL
+    for (int step = 1; step < block_lanes<Run>; step *= 2) {
+      KEEL_DETAIL_UNROLL
+      for (std::uint32_t& top : tops.lane)
+        top = greatest(top, __shfl_xor_sync(whole_warp, top, step));
+    }
+    return fill_lanes<W>([&](int i) { return tops.lane[i / Run]; });
   }
 
  private:

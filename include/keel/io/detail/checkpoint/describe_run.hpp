@@ -25,6 +25,7 @@ inline SavedModel describe_model(RunState& state) {
          state.settings_of(index), state.is_held(index)});
   }
   if (state.ranks_differ()) model.settings = lines_of(state.settings());
+  model.scale_histories = state.scale_histories();
   return model;
 }
 

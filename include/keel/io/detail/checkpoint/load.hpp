@@ -46,13 +46,13 @@ class CheckpointReader {
   }
 
   void load(Restorer& restorer) const {
+    restorer.clear_slots();
     std::vector<float> values;
     for_each_block([&](Transfer const& transfer, TensorSlice const& part, std::byte const* bytes) {
       values.resize(static_cast<std::size_t>(part.count));
       decode(transfer.from.dtype, bytes, std::span(values));
       restorer.write(part, transfer.slot, values);
     });
-    restorer.clear_fresh_slots();
   }
 
  private:

@@ -64,6 +64,7 @@ struct SavedModel {
   std::vector<SavedTensor> tensors;
   std::vector<SavedShard> shards;
   std::vector<std::string> settings;  ///< In place of the manifest's, where ranks differ.
+  Counters scale_histories;
 };
 
 struct Manifest {
@@ -114,6 +115,7 @@ inline Json to_json(SavedModel const& model) {
   }
   Json all = {{"tensors", tensors}, {"shards", shards}};
   if (!model.settings.empty()) all["settings"] = model.settings;
+  for (auto const& [key, amax] : model.scale_histories) all["fp8"][require_utf8(key)] = amax;
   return all;
 }
 
@@ -155,6 +157,7 @@ inline SavedModel model_from(JsonView const& model) {
     }
   }
   if (model.has("settings")) saved.settings = texts_of(model["settings"]);
+  if (model.has("fp8")) saved.scale_histories = texts_by_name(model["fp8"]);
   JsonView const shards = model["shards"];
   shards.require(shards.size() > 0, "a list with a shard in it");
   for (std::size_t i = 0; i < shards.size(); ++i) {

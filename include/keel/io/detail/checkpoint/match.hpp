@@ -57,6 +57,7 @@ class Match {
   std::vector<Source> sources;
   std::vector<TensorSlice> slices;  ///< Those that this rank is to read.
   Counters counters;
+  Counters scale_histories;
   std::string run;          ///< Empty if this is to be a new one.
   LoadedCheckpoint report;  ///< With its notes and its lists of tensors.
 
@@ -90,6 +91,9 @@ class Match {
                  report.resized);
     note_precision();
     if (options.weights_only) return;
+    scale_histories = model->scale_histories;
+    for (std::string& note : state.check_scale_histories(scale_histories))
+      report.notes.push_back(std::move(note));
     note_fresh_slots(manifest.counters.contains("rule.kind") ? manifest.counters.at("rule.kind")
                                                              : "unknown");
     note_tensor_settings(manifest.version);

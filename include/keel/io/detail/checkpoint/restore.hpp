@@ -27,13 +27,15 @@ class Restorer {
     saturation_.add(part.tensor, values);
   }
 
-  /// Zeroes the slots, and the parts of slots, that are not loaded.
-  void clear_fresh_slots() {
+  /// Comes before any `write`. Zeroes the slots, and the parts of slots, that are not loaded, and
+  /// all of an 8-bit one, whose blocks may be written in parts.
+  void clear_slots() {
     std::vector<float> zeros;
     for (TensorSlice const& slice : state_.owned()) {
       for (int slot = 0; slot < state_.slots_of(slice.tensor); ++slot) {
-        std::int64_t const loaded =
-            slot < match_.saved_slots(slice.tensor) ? match_.sources[slice.tensor].count : 0;
+        bool const overwritten = slot < match_.saved_slots(slice.tensor) &&
+                                 !slice.slots[static_cast<std::size_t>(slot)].blocks;
+        std::int64_t const loaded = overwritten ? match_.sources[slice.tensor].count : 0;
         auto const first = std::clamp<std::int64_t>(loaded - slice.offset, 0, slice.count);
         slice.part(first, slice.count - first).for_each_part([&](TensorSlice const& part) {
           zeros.resize(static_cast<std::size_t>(part.count));
@@ -53,6 +55,7 @@ class Restorer {
     }
     state_.set_steps(steps);
     state_.finish_load(true);
+    state_.set_scale_histories(match_.scale_histories);
     state_.history().id = match_.run;
     state_.history().folder = {};
     state_.set_counters(match_.counters);

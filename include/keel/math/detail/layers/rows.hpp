@@ -6,9 +6,6 @@
 
 #include <keel/math/access.hpp>
 
-/// `KEEL_INLINE` for a lambda.
-#define KEEL_DETAIL_INLINED __attribute__((always_inline))
-
 // What a formula over whole rows asks of a back end.
 //
 // The formulas' structs and vectors are not `const`, because g++ 12 would keep them in memory.

@@ -78,27 +78,39 @@ bool uses_master_of_float() {
   }
 }
 
-/// One array that is kept for each element of a tensor.
+/// One array that is kept for a tensor, with an entry for each element or for each block.
 struct StateField {
   static constexpr int master = -1;
 
   int slot;  ///< Or `master`.
-  DType type;
+  std::int64_t entry_bytes;
+  bool scales = false;  ///< Whether it holds the scales of the slot's blocks.
 
   [[nodiscard]] char const* name() const {
-    constexpr char const* slots[max_slots] = {"slot0", "slot1", "slot2", "slot3"};
-    return slot == master ? "master" : slots[slot];
+    constexpr char const* names[2][max_slots] = {
+        {"slot0", "slot1", "slot2", "slot3"},
+        {"slot0_scales", "slot1_scales", "slot2_scales", "slot3_scales"}};
+    return slot == master ? "master" : names[scales ? 1 : 0][slot];
+  }
+
+  [[nodiscard]] std::int64_t entries(std::int64_t elements) const {
+    return scales ? ceil_div(elements, block_size) : elements;
+  }
+  [[nodiscard]] std::int64_t bytes(std::int64_t elements) const {
+    return entries(elements) * entry_bytes;
   }
 
   [[nodiscard]] void*& array_of(Segment& segment) const {
-    return slot == master ? segment.master : segment.slots[slot];
+    if (slot == master) return segment.master;
+    return scales ? segment.slot_scales[slot] : segment.slots[slot];
   }
 };
 
 struct StateFormat {
   bool has_master = false;  ///< For 16-bit weights. An fp32 weight is its own master.
   DType master = DType::f32;
-  DType slot = DType::f32;
+  DType slot = DType::f32;  ///< For 8-bit slots, the type that holds all their values.
+  bool int8_slots = false;
   MasterCodec codec;
   bool takes_fp32 = true;  ///< Whether the policy can hold fp32 weights.
 
@@ -108,7 +120,8 @@ struct StateFormat {
     static_assert(CheckWeights<State, W>::value);
     using Master = typename State::template Master<W>;
     StateFormat format;
-    format.slot = dtype_of<typename State::Slot>;
+    format.int8_slots = HasInt8Slots<State>;
+    format.slot = dtype_of<std::conditional_t<HasInt8Slots<State>, bfloat16, typename State::Slot>>;
     format.takes_fp32 = !uses_master_of_float<State>();
     if constexpr (!std::is_void_v<Master>) {
       format.has_master = true;
@@ -131,8 +144,11 @@ struct StateFormat {
   /// Visits the fields of a tensor with such weights, whose rule uses `slots` slots.
   template <std::invocable<StateField> Visit>
   void for_each_field(DType weights, int slots, Visit visit) const {
-    if (has_master && weights != DType::f32) visit(StateField{StateField::master, master});
-    for (int i = 0; i < slots; ++i) visit(StateField{i, slot});
+    if (has_master && weights != DType::f32) visit(StateField{StateField::master, size_of(master)});
+    for (int i = 0; i < slots; ++i) {
+      visit(StateField{i, int8_slots ? 1 : size_of(slot)});
+      if (int8_slots) visit(StateField{i, sizeof(std::uint16_t), true});
+    }
   }
 };
 

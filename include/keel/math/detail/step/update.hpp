@@ -5,8 +5,8 @@
 #include <type_traits>
 
 #include <keel/math/detail/step/scan.hpp>
+#include <keel/math/detail/step/slots.hpp>
 #include <keel/math/detail/step/transfer.hpp>
-#include <keel/math/update.hpp>
 
 namespace keel::detail {
 
@@ -37,6 +37,7 @@ struct alignas(16) Decision {
   Multiplier multiplier;
   bool apply = false;
   bool scan = false;        ///< On a skip, whether to look for weights that are not finite.
+  bool rescale = false;     ///< Whether delayed scales are to learn from this step.
   std::int64_t update = 0;  ///< Counted from 1.
 };
 
@@ -55,12 +56,10 @@ template <UpdateRule Rule, StatePolicy State, Element W, Element G>
 struct UpdateBody {
   static_assert(CheckApply<Rule>::value);
 
-  using Slot = typename State::Slot;
+  using Slots = SlotsOf<Rule, State>;
   using Master = typename State::template Master<W>;
-  static constexpr int slot_count = Rule::slots > 0 ? Rule::slots : 1;
+  static constexpr int slot_count = detail::slot_count<Rule>;
   static constexpr std::uint32_t weight_limit = largest_bits(dtype_of<W>);
-  /// What a slot is multiplied by, to overflow fp32 if rounding it could overflow `Slot`.
-  static constexpr float slot_room = dtype_of<Slot> == DType::f16 ? 0x1.02p112F : 0x1.02p0F;
 
   template <math::Value V>
   struct Next {
@@ -75,8 +74,9 @@ struct UpdateBody {
       V probe = zero;
       KEEL_DETAIL_UNROLL
       for (int i = 0; i < Rule::slots; ++i) {
-        // A 16-bit slot must have room to be rounded up.
-        probe = math::fma(zero, sizeof(Slot) == 4 ? slots[i] : slots[i] * slot_room, probe);
+        // A narrow slot must have room to be rounded up.
+        probe =
+            math::fma(zero, Slots::range == DType::f32 ? slots[i] : slots[i] * Slots::room, probe);
       }
       return V::arithmetic::any_above((probe + weight).floats, limit);
     }
@@ -85,7 +85,7 @@ struct UpdateBody {
     /// have a finite sum are far inside its range.
     KEEL_DETAIL_ANY_SPACE
     [[nodiscard]] KEEL_HD KEEL_INLINE bool may_exceed() const {
-      if constexpr (dtype_of<Slot> == DType::bf16 && dtype_of<W> != DType::f16) {
+      if constexpr (Slots::range == DType::bf16 && dtype_of<W> != DType::f16) {
         auto squares = add_squares(slots[0]);
         KEEL_DETAIL_UNROLL
         for (int i = 1; i < Rule::slots; ++i) squares = add_squares(slots[i], squares);
@@ -102,15 +102,16 @@ struct UpdateBody {
   W* weights;
   G* grads;
   Master* master;
-  Slot* slots[slot_count];
+  Slots slots;
   std::int64_t origin;
   RoundingRng rng;
   bool zero_grads;
 
   [[nodiscard]] KEEL_HD KEEL_INLINE auto arrays() const {
-    auto all = arrays_at(weights, grads, master, slots[0]);
+    using Moved = std::conditional_t<HasInt8Slots<State>, void, typename Slots::Slot>;
+    auto all = arrays_at(weights, grads, master, static_cast<Moved const*>(nullptr));
     KEEL_DETAIL_UNROLL
-    for (Slot const* const slot : slots) all.include(slot);
+    for (auto const* const slot : slots.arrays) all.include(slot);
     return all;
   }
 
@@ -125,31 +126,88 @@ struct UpdateBody {
     return in_range && !multiplier.tiny;
   }
 
+  /// Returns the weights as `State::load_weight` would now give them.
   template <ElementAccess Io>
-  KEEL_HD KEEL_INLINE void commit(Io io, Next<typename Io::Value> const& next) const {
-    store(io, next, next.weight);
+  KEEL_HD KEEL_INLINE typename Io::Value commit(Io io, Next<typename Io::Value> const& next) const {
+    auto const stored = with_generator(
+        [&](RoundingRng bits) KEEL_DETAIL_INLINED { return store(io, next, next.weight, bits); });
     if (zero_grads) io.store_zeros(grads);
+    return stored;
   }
 
-  KEEL_HD KEEL_INLINE void one(Access<Scalar> io, ElementSummary& summary) const {
+  KEEL_HD KEEL_INLINE void one(Access<Scalar> io, ElementSummary& summary) const
+    requires(!HasInt8Slots<State>)
+  {
     auto const next = apply_rule<true>(io);
     if (zero_grads) io.store_zeros(grads);
-    if (next.exceeds(largest_bits(DType::f32))) {
-      summary.reject(origin + io.index);
-      return;
+    if (rejects(io, next, summary)) return;
+    Lanes<Scalar> const in_range = saturate(next.weight, summary);
+    with_generator([&](RoundingRng bits)
+                       KEEL_DETAIL_INLINED { return store(io, next, in_range, bits); });
+  }
+
+  /// Computes the block twice, first to find its scales. One rejected element keeps all of it as it
+  /// was.
+  KEEL_HD KEEL_INLINE void one_block(std::int64_t first, int count, ElementSummary& summary) const
+    requires HasInt8Slots<State>
+  {
+    RoundingRng const bits{rng.start, rng.key, State::generator};
+    auto const level = [&](Access<Scalar> io, Lanes<Scalar> value, int slot) {
+      return Int8Code::level(io, value, bits.for_array(1 + slot));
+    };
+    Bits<Scalar> scales[slot_count] = {};
+    bool sound = true;
+    for (Access<Scalar> io{first}; io.index < first + count; ++io.index) {
+      auto const next = apply_rule<true>(io);
+      sound &= !rejects(io, next, summary);
+      for_each_slot([&](int i) {
+        scales[i] = scales[i].at_least(Slots::code(i).scale(level(io, next.slots[i], i)));
+      });
     }
-    auto const limit = bit_cast<float>(std::uint32_t{weight_limit});
-    if (magnitude_bits(next.weight.floats.lane[0]) > weight_limit) ++summary.saturated;
-    store(io, next, (math::max)((math::min)(next.weight, limit), -limit));
+    for (Access<Scalar> io{first}; io.index < first + count; ++io.index) {
+      auto const next = apply_rule<true>(io);
+      if (zero_grads) io.store_zeros(grads);
+      if (!sound) continue;
+      store_weight(io, next.weight, saturate(next.weight, summary), bits);
+      for_each_slot([&](int i) {
+        io.store_codes(slots.arrays[i], Slots::code(i).encode(
+                                            next.slots[i], level(io, next.slots[i], i), scales[i]));
+      });
+    }
+    if (sound)
+      for_each_slot(
+          [&](int i) { Access<Scalar>{first}.store_by_block(slots.scales[i], scales[i]); });
   }
 
  private:
   [[nodiscard]] KEEL_HD KEEL_INLINE bool holds(int slot) const {
     if constexpr (requires(Rule rule) { rule.slots_used(); }) {
-      return slots[slot] != nullptr;
+      return slots.arrays[slot] != nullptr;
     } else {
       return slot < Rule::slots;
     }
+  }
+
+  KEEL_DETAIL_ANY_SPACE
+  template <std::invocable<int> Visit>
+  KEEL_HD KEEL_INLINE void for_each_slot(Visit visit) const {
+    KEEL_DETAIL_UNROLL
+    for (int i = 0; i < slot_count; ++i) {
+      if (holds(i)) visit(i);
+    }
+  }
+
+  KEEL_HD KEEL_INLINE bool rejects(Access<Scalar> io, Next<Lanes<Scalar>> const& next,
+                                   ElementSummary& summary) const {
+    if (!next.exceeds(largest_bits(DType::f32))) return false;
+    summary.reject(origin + io.index);
+    return true;
+  }
+
+  KEEL_HD KEEL_INLINE static Lanes<Scalar> saturate(Lanes<Scalar> weight, ElementSummary& summary) {
+    auto const limit = bit_cast<float>(std::uint32_t{weight_limit});
+    if (magnitude_bits(weight.floats.lane[0]) > weight_limit) ++summary.saturated;
+    return (math::max)((math::min)(weight, limit), -limit);
   }
 
   // `flatten` has clang inline a user's `apply` too.
@@ -157,11 +215,11 @@ struct UpdateBody {
   template <bool MayBeTiny, ElementAccess Io, math::Value V = typename Io::Value>
   [[nodiscard, gnu::flatten]] KEEL_HD KEEL_INLINE Next<V> apply_rule(Io io) const {
     auto weight = State::load_weight(io, weights, master);
-    using Started = decltype(State::load_slot(io, slots[0]));
+    using Started = decltype(slots.start(io, 0));
     Started loading[slot_count];
     KEEL_DETAIL_UNROLL
     for (int i = 0; i < slot_count; ++i) {
-      loading[i] = holds(i) ? State::load_slot(io, slots[i]) : Started{};
+      loading[i] = holds(i) ? slots.start(io, i) : Started{};
     }
     V grad = io.load(grads);
     Next<V> next;
@@ -174,21 +232,40 @@ struct UpdateBody {
   }
 
   /// One branch on the generator, so that each side draws once for all of the arrays.
-  template <ElementAccess Io, math::Value V>
-  KEEL_HD KEEL_INLINE void store(Io io, Next<V> const& next, V in_range) const {
-    if constexpr (ChoosesGenerator<State>) {
-      if (rng.generator == RandomBits::quadratic)
-        return store(io, next, in_range, {rng.start, rng.key, RandomBits::quadratic});
+  KEEL_DETAIL_ANY_SPACE
+  template <std::invocable<RoundingRng> Store>
+  KEEL_HD KEEL_INLINE auto with_generator(Store store_with) const {
+    if constexpr (FixesGenerator<State>) {
+      return store_with({rng.start, rng.key, State::generator});
+    } else {
+      if constexpr (ChoosesGenerator<State>) {
+        if (rng.generator == RandomBits::quadratic)
+          return store_with({rng.start, rng.key, RandomBits::quadratic});
+      }
+      return store_with({rng.start, rng.key, RandomBits::hash});
     }
-    store(io, next, in_range, {rng.start, rng.key, RandomBits::hash});
   }
 
   template <ElementAccess Io, math::Value V>
-  KEEL_HD KEEL_INLINE void store(Io io, Next<V> const& next, V in_range, RoundingRng bits) const {
-    State::store_weight(io, weights, master, next.weight, in_range, bits.for_array(0));
-    KEEL_DETAIL_UNROLL
-    for (int i = 0; i < slot_count; ++i) {
-      if (holds(i)) State::store_slot(io, slots[i], next.slots[i], bits.for_array(1 + i));
+  KEEL_HD KEEL_INLINE V store(Io io, Next<V> const& next, V in_range, RoundingRng bits) const {
+    V const stored = store_weight(io, next.weight, in_range, bits);
+    for_each_slot([&](int i) KEEL_DETAIL_INLINED {
+      slots.store(io, i, next.slots[i], bits.for_array(1 + i));
+    });
+    return stored;
+  }
+
+  KEEL_DETAIL_ANY_SPACE
+  template <ElementAccess Io, math::Value V>
+  KEEL_HD KEEL_INLINE V store_weight(Io io, V value, V in_range, RoundingRng bits) const {
+    State::store_weight(io, weights, master, value, in_range, bits.for_array(0));
+    if constexpr (!std::is_void_v<Master> || std::same_as<W, float>) {
+      return value;
+    } else if constexpr (std::same_as<W, bfloat16> &&
+                         requires { State::stored_weight(io, in_range, bits); }) {
+      return State::stored_weight(io, in_range, bits.for_array(0));
+    } else {
+      return math::round_to<W>(in_range);
     }
   }
 };
@@ -201,20 +278,10 @@ KEEL_HD KEEL_INLINE void update_segment(Segment const& segment,
                                         Multiplier multiplier, RoundingRng rng, bool zero_grads,
                                         Loop const& loop) {
   using Elements = UpdateBody<Rule, State, W, G>;
-  Elements body{coefficients,
-                multiplier,
-                static_cast<W*>(segment.weights),
+  loop(Elements{coefficients, multiplier, static_cast<W*>(segment.weights),
                 static_cast<G*>(segment.grads),
                 static_cast<typename Elements::Master*>(segment.master),
-                {},
-                segment.origin,
-                rng,
-                zero_grads};
-  KEEL_DETAIL_UNROLL
-  for (int i = 0; i < Elements::slot_count; ++i) {
-    body.slots[i] = static_cast<typename State::Slot*>(segment.slots[i]);
-  }
-  loop(body);
+                Elements::Slots::of(segment), segment.origin, rng, zero_grads});
 }
 
 /// The update pass of a step, over segments whose weights are `T` or `float`, and gradients `Grad`

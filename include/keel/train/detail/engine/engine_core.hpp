@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <concepts>
 #include <cstddef>
@@ -42,10 +43,12 @@ class EngineCore {
     Parts(ProcessGroup<B>& comm, TensorList const& tensors, Sharding sharding, StepParts step_parts,
           StepSettings const& settings)
         : model(comm, tensors, sharding),
-          records(comm),
+          records(comm, tensors.scales()),
           store(model),
           passes(model, records, store, settings.options.forward_passes),
-          steps(model, records, store, std::move(step_parts), settings) {}
+          steps(model, records, store, std::move(step_parts), settings) {
+      passes.set_scales(steps.scales());
+    }
     Parts(Parts const&) = delete;
     Parts& operator=(Parts const&) = delete;
     ~Parts() { model.comm.abandon(); }
@@ -81,11 +84,16 @@ class EngineCore {
     std::string text = step().groups().describe() + settings_.sharding.describe() +
                        settings_.batch_size.describe();
     for (Tensor const& t : tensors().all()) {
-      text += concat("tensor '", t.name, "' ", to_string(t.shape), ", ", name_of(t.weight_type),
-                     " with ", name_of(t.grad_type), " gradients, ",
-                     t.declared ? "declared" : "borrowed", t.options.frozen ? ", frozen" : "",
-                     t.options.decay ? "" : ", no decay", ", group '", t.options.group, "', unit '",
-                     t.options.unit, "'\n");
+      text += concat(
+          "tensor '", t.name, "' ", to_string(t.shape), ", ", name_of(t.weight_type), " with ",
+          name_of(t.grad_type), " gradients, ", t.declared ? "declared" : "borrowed",
+          t.options.frozen ? ", frozen" : "", t.options.decay ? "" : ", no decay", ", group '",
+          t.options.group, "', unit '", t.options.unit, "'",
+          t.options.fp8 != Fp8Copy::none ? concat(", fp8 ", name_of(t.options.fp8)) : "", "\n");
+    }
+    for (std::int32_t i = tensors().weight_scales(); i < tensors().scales(); ++i) {
+      ScaledTensor const& scaled = tensors().scaled(i);
+      text += concat("scale '", scaled.name, "' up to ", magnitude_value(scaled.largest), "\n");
     }
     return text;
   }
@@ -128,12 +136,14 @@ class EngineCore {
       write_tensor(comm_.main(), step(), tensor, slices[index], values);
     }
     parts_->store.invalidate();
+    parts_->steps.refresh_copies();
     needs_values_ = false;
   }
 
   void refresh_masters() {
     require_between_steps("refresh_masters");
     broadcast_borrowed(model(), step(), [](std::size_t /*tensor*/) { return true; });
+    parts_->steps.refresh_copies();
   }
 
   void refresh_master(std::size_t index) {
@@ -141,6 +151,7 @@ class EngineCore {
     if (Tensor const& tensor = tensors().all()[index]; tensor.declared)
       refuse("'", tensor.name, "' is declared, so only initialize and loading can write to it");
     broadcast_borrowed(model(), step(), [&](std::size_t tensor) { return tensor == index; });
+    if (tensors().all()[index].options.fp8 != Fp8Copy::none) parts_->steps.refresh_copies();
   }
 
   void set_has_gradient(std::size_t index, bool present) {
@@ -285,7 +296,8 @@ class EngineCore {
   /// Follows a change to this rank's slices of the weights.
   void distribute_weights(bool complete) {
     parts_->store.invalidate();
-    parts_->store.distribute_all();
+    parts_->store.distribute_all(std::array{Form::weights});
+    parts_->steps.refresh_copies();
     needs_values_ = needs_values_ && !complete;
   }
 

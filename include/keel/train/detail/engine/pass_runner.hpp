@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -34,6 +35,8 @@ class PassRunner final : public PassDriver {
         used_in_window_(tensors().size()) {}
 
   [[nodiscard]] bool running() const { return mode_ != Mode::none; }
+
+  void set_scales(TensorScale* scales) { scales_ = scales; }
 
   /// What the user's `Pass` is to hold.
   [[nodiscard]] std::shared_ptr<void> lease() {
@@ -101,7 +104,18 @@ class PassRunner final : public PassDriver {
 
   void const* weights(std::size_t tensor, DType type) override {
     check_lent(tensor, type, false);
-    return store_.weights(tensor);
+    return store_.weights(tensor, Form::weights);
+  }
+
+  Fp8Weights fp8_weights(std::size_t tensor) override {
+    check_lent(tensor, {}, false);
+    return fp8_weights_of(tensors()[tensor], store_.weights(tensor, Form::fp8_codes),
+                          store_.weights(tensor, Form::block_scales), scales_);
+  }
+
+  [[nodiscard]] ScaleArrays scales() const override {
+    require(running(), "this pass has finished");
+    return {scales_, mode_ == Mode::training && weight_ > 0 ? records_.own_counts() : nullptr};
   }
 
   void* grad(std::size_t index, DType type) override {
@@ -136,9 +150,7 @@ class PassRunner final : public PassDriver {
     mode_ = Mode::none;
   }
 
-  [[nodiscard]] std::size_t index_of(std::string_view name) const override {
-    return model_.tensors.index_of(name);
-  }
+  [[nodiscard]] TensorList const& list() const override { return model_.tensors; }
 
  private:
   enum class Mode : std::uint8_t { none, training, evaluating };
@@ -186,14 +198,14 @@ class PassRunner final : public PassDriver {
   }
 
   /// Returns the tensor's unit.
-  std::size_t check_lent(std::size_t index, DType type, bool gradient) const {
+  std::size_t check_lent(std::size_t index, std::optional<DType> type, bool gradient) const {
     require(running(), "this pass has finished");
     require(index < tensors().size(), "this Param is not one of the engine's");
     require(!gradient || mode_ == Mode::training, "an evaluation has no gradients");
     Tensor const& tensor = tensors()[index];
-    if (DType const held = gradient ? tensor.grad_type : tensor.weight_type; type != held) {
+    if (DType const held = gradient ? tensor.grad_type : tensor.weight_type; type && type != held) {
       refuse("'", tensor.name, "' is ", keel::name_of(held), ", but was asked for as ",
-             keel::name_of(type));
+             keel::name_of(*type));
     }
     std::size_t const unit = model_.layout.strips()[model_.layout.placement(index).strip].unit;
     if (unit != 0 &&
@@ -210,6 +222,7 @@ class PassRunner final : public PassDriver {
   Reducer<B, T> reducer_;
   std::size_t units_;
   std::size_t forward_visits_;
+  TensorScale* scales_ = nullptr;
   std::weak_ptr<void> lease_;
   Mode mode_ = Mode::none;
   std::size_t entered_ = 0;

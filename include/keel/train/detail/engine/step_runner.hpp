@@ -12,10 +12,17 @@
 #include <keel/ops/call.hpp>
 #include <keel/policy/plan.hpp>
 #include <keel/train/detail/sharding/weight_store.hpp>
+#include <keel/train/detail/sharding/whole_tensors.hpp>
 #include <keel/train/detail/step/record_exchange.hpp>
 #include <keel/train/detail/step/step.hpp>
 
 namespace keel::detail {
+
+/// An engine lays the fp8 copies out itself, where they can be gathered.
+inline StepSettings for_engine(StepSettings settings) {
+  settings.borrows_copies = true;
+  return settings;
+}
 
 /// Takes a window's sums through verdict and update, on the back end or, under offload, on the
 /// host.
@@ -23,8 +30,9 @@ template <Backend B, Element T>
 class StepRunner {
  public:
   /// The pinned bytes through which the host learns of a step.
-  static std::size_t pinned_bytes(std::size_t tensors) {
-    return sizeof(HostCopies) + tensors * sizeof(float);
+  static std::size_t pinned_bytes(TensorList const& tensors) {
+    return sizeof(HostCopies) + bytes_of<CastCounts>(tensors.scales()) +
+           tensors.all().size() * sizeof(float);
   }
 
   /// Under offload, `parts` are the host's.
@@ -34,8 +42,8 @@ class StepRunner {
         comm_(model.comm),
         records_(records),
         store_(store),
-        pinned_(comm_.main(), pinned_bytes(model.tensors.all().size()), Lifetime::pinned),
-        step_(std::move(parts), settings, model.tensors, segments(), -1) {
+        pinned_(comm_.main(), pinned_bytes(model.tensors), Lifetime::pinned),
+        step_(std::move(parts), for_engine(settings), model.tensors, segments(), -1) {
     restart();
   }
 
@@ -43,6 +51,31 @@ class StepRunner {
 
   [[nodiscard]] float const* loss_scale_ptr() const {
     return offloaded() ? model_.arrays.loss_scale : step_.loss_scale_ptr();
+  }
+
+  /// The delayed scales, where the model reads them.
+  [[nodiscard]] TensorScale* scales() const {
+    return offloaded() ? model_.arrays.scales : fp8().scales;
+  }
+
+  /// Collective. Follows a change to the weights.
+  void refresh_copies() {
+    if (!step_.has_fp8()) return;
+    comm_.main().synchronize();  // Under offload, the last copies may still be on their way out.
+    step_.refresh_copies([&] {
+      std::vector<CastCounts> counts = fetch(step_.memory(), fp8().counts, fp8().weights);
+      if (model_.plan.shards_state()) merge_over_ranks(comm_, std::span(counts));
+      step_.memory().upload(fp8().counts, counts.data(), bytes_of<CastCounts>(fp8().weights));
+    });
+    send_copies();
+  }
+
+  /// Collective.
+  void set_scale_histories(Counters const& saved) {
+    if (fp8().size == 0) return;
+    comm_.main().synchronize();
+    step_.set_scale_histories(saved);
+    send_copies();
   }
 
   /// Follows the model's `rebind`.
@@ -66,7 +99,9 @@ class StepRunner {
 
     Progress const* const progress = step_.layout().progress;
     comm_.main().copy(&records_.own()->last_update, &progress->summary, sizeof(ElementSummary));
-    SharedFacts const facts{records_.exchange(), model_.arrays.usage, window.first, window.samples};
+    comm_.main().copy(records_.own_counts(), fp8().counts, bytes_of<CastCounts>(fp8().weights));
+    SharedFacts const facts{records_.exchange(fp8().counts), model_.arrays.usage, window.first,
+                            window.samples};
     step_.decide({}, &facts);
     step_.update();
     store_.distribute_all();
@@ -90,10 +125,11 @@ class StepRunner {
     send_scale();
   }
 
-  /// Under offload, brings the loss scale to where the model reads it.
+  /// Under offload, brings the loss scale and the delayed ones to where the model reads them.
   void send_scale() const {
-    if (offloaded())
-      comm_.main().store(model_.arrays.loss_scale, step_.progress().outcome.next_loss_scale);
+    if (!offloaded()) return;
+    comm_.main().store(model_.arrays.loss_scale, step_.progress().outcome.next_loss_scale);
+    comm_.main().store_bytes(model_.arrays.scales, fp8().scales, bytes_of<TensorScale>(fp8().size));
   }
 
   [[nodiscard]] double base_rate() const {
@@ -107,10 +143,22 @@ class StepRunner {
     float rate;
   };
 
+  template <std::copyable Item>
+  static std::size_t bytes_of(std::int32_t count) {
+    return static_cast<std::size_t>(count) * sizeof(Item);
+  }
+
+  [[nodiscard]] ScaleTable const& fp8() const { return step_.layout().fp8; }
   [[nodiscard]] bool offloaded() const { return model_.plan.offload; }
 
   [[nodiscard]] std::vector<Segment> segments() const {
     return model_.arrays.segments(model_.tensors, model_.layout, model_.plan);
+  }
+
+  void send_copies() {
+    send_scale();
+    store_.invalidate();
+    store_.distribute_all(copy_forms);
   }
 
   [[nodiscard]] HostCopies* copies() const { return static_cast<HostCopies*>(pinned_.data()); }
@@ -131,9 +179,12 @@ class StepRunner {
   Progress run_on_host(Window const& window) {
     Device<B> const& device = comm_.main();
     auto const phase = device.phase("keel offloaded step");
-    auto* const usage = reinterpret_cast<float*>(copies() + 1);
+    auto* const counts = reinterpret_cast<CastCounts*>(copies() + 1);
+    auto* const usage = reinterpret_cast<float*>(counts + fp8().size);
     device.store(&records_.own()->last_update, step_.progress().summary);
-    device.copy(&copies()->merged, records_.exchange(), sizeof(MergedRecord));
+    device.store_bytes(records_.own_counts(), fp8().counts, bytes_of<CastCounts>(fp8().weights));
+    device.copy(&copies()->merged, records_.exchange(model_.arrays.counts), sizeof(MergedRecord));
+    device.copy(counts, model_.arrays.counts, bytes_of<CastCounts>(fp8().size));
     device.copy(usage, model_.arrays.usage, model_.tensors.all().size() * sizeof(float));
     if (device_rate_ != nullptr) device.copy(&copies()->rate, device_rate_, sizeof(float));
     // The one wait. It also covers the sums on their way here and the last weights on their way
@@ -141,11 +192,14 @@ class StepRunner {
     comm_.stamp(Mark::even_verdict);
     comm_.wait(Mark::even_verdict);
 
+    step_.memory().upload(fp8().counts, counts, bytes_of<CastCounts>(fp8().size));
     SharedFacts const facts{&copies()->merged, usage, window.first, window.samples};
     step_.decide({}, &facts);
     send_scale();
-    if (step_.control()->decision.scan) step_.layout().progress->summary = scan_device_weights();
-    if (step_.control()->decision.apply) update_buckets();
+    Decision const& decision = step_.control()->decision;
+    if (decision.scan) step_.layout().progress->summary = scan_device_weights();
+    // Even a skipped step writes the copies, under their new scales.
+    if (decision.apply || fp8().weights > 0) update_buckets();
     step_.end_update();
     return step_.progress();
   }

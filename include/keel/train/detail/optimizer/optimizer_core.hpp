@@ -40,7 +40,18 @@ class OptimizerCore {
   }
 
   void rebind(TensorList const& moved) { step_->rebind(moved, segments(moved)); }
-  void refresh_masters() { step_->refresh_masters(); }
+
+  void refresh_masters() {
+    step_->refresh_masters();
+    step_->refresh_copies([] {});
+  }
+
+  void refresh_master(std::size_t tensor) {
+    Segment const* const segment = step_->find_segment(tensor);
+    if (segment == nullptr) return;
+    step_->refresh_master(*segment);
+    if (segment->copy.codes != nullptr) step_->refresh_copies([] {});
+  }
 
   void enqueue(Number loss) const {
     step_->measure(&step_->control()->record);
@@ -118,6 +129,10 @@ class SharedOptimizerCore : public OptimizerCore<B> {
     if (loss.given) records_.add_loss(&own->loss, loss, 1, 0, comm_.rank());
     comm_.main().copy(&own->last_update, &step_->layout().progress->summary,
                       sizeof(ElementSummary));
+    if (step_->layout().fp8.size > 0) {
+      step_->review_casts();
+      comm_.main().copy(&own->casts, &step_->control()->casts, sizeof(CastFinding));
+    }
     SharedFacts const facts{records_.exchange(), nullptr};
     step_->decide({}, &facts);
     step_->update();

@@ -99,6 +99,7 @@ class RecoveryRunner {
     std::byte* arrays;
     std::vector<std::int64_t> steps;
     PolicyProgress<D> progress;
+    Counters scale_histories;
   };
 
   [[nodiscard]] PolicyProgress<D>* stored() const {
@@ -146,7 +147,7 @@ class RecoveryRunner {
     while (bytes_each_ > 0 && std::ranges::find(taken_, arrays, &Snapshot::arrays) != taken_.end())
       arrays += bytes_each_;
     move_snapshot(state, arrays, false);
-    taken_.push_back({arrays, state.steps(), now});
+    taken_.push_back({arrays, state.steps(), now, state.scale_histories()});
   }
 
   void roll_back(RunState& state, PolicyProgress<D>& now) {
@@ -162,6 +163,7 @@ class RecoveryRunner {
     state.replicate_owned(state.trained_slices(), [](TensorSlice const&) { return true; });
     state.set_steps(snapshot.steps);
     state.finish_load(false);
+    state.set_scale_histories(snapshot.scale_histories);
 
     Outcome const& then = snapshot.progress.run.outcome;
     now.scale = snapshot.progress.scale;

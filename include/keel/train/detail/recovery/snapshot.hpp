@@ -25,19 +25,19 @@ inline std::size_t bytes_of_snapshot(std::span<Segment const> segments, GroupTab
   for (TensorSlice const& slice : owned_slices(held, rank, world)) {
     bytes += slice.count * size_of(slice.weights.type);
     format.for_each_field(slice.weights.type, groups.of(slice.tensor).slots,
-                          [&](StateField field) { bytes += slice.count * size_of(field.type); });
+                          [&](StateField field) { bytes += field.bytes(slice.count); });
   }
   return static_cast<std::size_t>(bytes);
 }
 
 /// Copies the arrays to `bytes`, or back from there.
 inline void move_snapshot(RunState& state, std::byte* bytes, bool restore) {
-  for (TensorSlice slice : owned_slices(state.trained_slices(), state.rank(), state.world())) {
-    slice.for_each_array([&](TypedArray array) {
-      std::size_t const size = array.bytes(static_cast<std::size_t>(slice.count));
-      restore ? state.upload(slice, array.data, bytes, size)
-              : state.download(slice, bytes, array.data, size);
-      bytes += size;
+  for (TensorSlice const& slice :
+       owned_slices(state.trained_slices(), state.rank(), state.world())) {
+    slice.for_each_array([&](std::span<std::byte> array) {
+      restore ? state.upload(slice, array.data(), bytes, array.size())
+              : state.download(slice, bytes, array.data(), array.size());
+      bytes += array.size();
     });
   }
 }

@@ -45,21 +45,23 @@ struct ShardPlan : Sharding {
 /// A bucket's array, or only this rank's slice of it.
 struct BucketView {
   std::byte* data = nullptr;
-  DType type = DType::f32;
-  std::int64_t first = 0;  ///< The place in the bucket of the element at `data`.
+  std::int64_t block_bytes = 0;  ///< What a block of elements takes.
+  std::int64_t first = 0;        ///< The place in the bucket of the element at `data`.
   std::int64_t count = 0;
 
   [[nodiscard]] void* at(std::int64_t place) const {
-    return data != nullptr ? data + (place - first) * size_of(type) : nullptr;
+    return data != nullptr ? data + (place - first) * block_bytes / block_size : nullptr;
   }
-  [[nodiscard]] std::int64_t bytes() const { return count * size_of(type); }
+  [[nodiscard]] std::int64_t bytes() const { return count * block_bytes / block_size; }
 };
 
 struct BucketArrays {
-  BucketView weights;      ///< Of declared tensors: whole, unless weights are sharded.
-  BucketView sums;         ///< The fp32 accumulator; on the host under offload.
+  /// Whole, unless weights are sharded or the model does not read that form. Borrowed weights are
+  /// not here.
+  ByForm<BucketView> device;
+  ByForm<BucketView> host;  ///< Under offload, what the host's update writes.
+  BucketView sums;          ///< The fp32 accumulator; on the host under offload.
   BucketView device_sums;  ///< Where kernels add to it: the same, but under offload a staging copy.
-  BucketView host_weights;      ///< Under offload, what the host's update writes.
   PlannedTable<Segment> owned;  ///< The slice's pieces of `device_sums`. Padding is in no row.
   PlannedTable<BorrowedRow> user_weights;
   PlannedTable<BorrowedRow> user_grads;
@@ -69,7 +71,7 @@ struct BucketArrays {
 /// only measures, so the estimate of an engine's memory is the code that lays it out.
 struct ShardBuffers {
   std::vector<BucketArrays> buckets;
-  std::vector<std::byte*> strip_weights;
+  std::vector<ByForm<BucketView>> strips;    ///< Their buckets' `device` arrays, end to end.
   std::array<std::byte*, 3> lent_grads{};    ///< For the root, even units and odd units.
   std::array<std::byte*, 3> lent_weights{};  ///< The same, if weights are sharded.
   void* staging = nullptr;                   ///< A bucket as it is received or widened.
@@ -77,7 +79,9 @@ struct ShardBuffers {
   float* tokens = nullptr;                   ///< Each rank's in this round, and then a 1.
   float* own_usage = nullptr;                ///< By tensor: 1 if this rank gave it a gradient.
   float* usage = nullptr;
-  float* loss_scale = nullptr;  ///< Under offload, the copy that kernels read.
+  float* loss_scale = nullptr;    ///< Under offload, the copy that kernels read.
+  TensorScale* scales = nullptr;  ///< The same for the delayed scales.
+  CastCounts* counts = nullptr;   ///< Under offload, all ranks' counts on their way to the host.
   /// The weights that every rank holds, if they are to be compared.
   PlannedTable<Segment> replica;
 
@@ -92,6 +96,8 @@ struct ShardBuffers {
     std::byte* const sum_staging = take_shared(device, layout, plan);
     tokens = device.take<float>(plan.world + 1);
     loss_scale = device.take<float>();
+    scales = device.take<TensorScale>(plan.offload ? tensors.scales() : 0);
+    counts = device.take<CastCounts>(plan.offload ? tensors.scales() : 0);
     own_usage = device.take<float>(std::ssize(tensors.all()));
     usage = device.take<float>(std::ssize(tensors.all()));
     for (Strip const& strip : layout.strips()) take_strip(device, host, strip, layout, plan);
@@ -113,7 +119,7 @@ struct ShardBuffers {
     return held_segments(tensors, layout, plan, plan.offload);
   }
 
-  /// The same, but with the device's weights under offload too.
+  /// The same, but with the device's weights under offload too, where it has them.
   [[nodiscard]] std::vector<Segment> device_weights(TensorList const& tensors,
                                                     ShardLayout const& layout,
                                                     ShardPlan const& plan) const {
@@ -127,14 +133,14 @@ struct ShardBuffers {
     std::vector<Segment> list;
     for (std::size_t b = 0; b < buckets.size(); ++b) {
       Strip const& strip = layout.strips()[layout.buckets()[b].strip];
-      if (strip.frozen) continue;
+      ByForm<BucketView> const& forms = on_host ? buckets[b].host : buckets[b].device;
+      if (strip.frozen || (plan.offload && !on_host && !strip.lends(Form::weights))) continue;
       for (Piece const& piece : plan.held(layout.buckets()[b])) {
         Segment& segment = list.emplace_back(sum_segment(tensors, piece, buckets[b].sums));
-        if (on_host) {
-          segment.weights = buckets[b].host_weights.at(piece.place);
-        } else if (!strip.borrowed) {
-          segment.weights = buckets[b].weights.at(piece.place);
-        }
+        if (on_host || !strip.borrowed) segment.weights = forms[Form::weights].at(piece.place);
+        segment.copy.codes = static_cast<std::uint8_t*>(forms[Form::fp8_codes].at(piece.place));
+        segment.copy.block_scales =
+            static_cast<std::uint8_t*>(forms[Form::block_scales].at(piece.place));
       }
     }
     return list;
@@ -186,25 +192,35 @@ struct ShardBuffers {
 
   void take_strip(Arena& device, Arena& host, Strip const& strip, ShardLayout const& layout,
                   ShardPlan const& plan) {
-    auto const take = [&](Arena& arena, BucketView BucketArrays::* view, DType type, bool whole) {
+    auto const take = [&](Arena& arena, std::int64_t block_bytes, bool whole, auto view_in) {
       std::int64_t const parts = whole ? 1 : plan.world;
-      auto* const data = arena.take<std::byte>(strip.size / parts * size_of(type));
+      BucketView const all{arena.take<std::byte>(strip.size / parts * block_bytes / block_size),
+                           block_bytes};
       for (std::size_t b = strip.first_bucket; b < strip.end_bucket; ++b) {
         Bucket const& bucket = layout.buckets()[b];
-        buckets[b].*view = {data != nullptr ? data + bucket.start / parts * size_of(type) : nullptr,
-                            type, whole ? 0 : plan.rank * bucket.shard_size,
-                            plan.world * bucket.shard_size / parts};
+        *view_in(buckets[b]) = {static_cast<std::byte*>(all.at(bucket.start / parts)), block_bytes,
+                                whole ? 0 : plan.rank * bucket.shard_size,
+                                plan.world * bucket.shard_size / parts};
       }
-      return data;
+      return all;
     };
-    strip_weights.push_back(strip.borrowed ? nullptr
-                                           : take(device, &BucketArrays::weights, strip.weight_type,
-                                                  !plan.shards_weights()));
+    ByForm<BucketView>& joined = strips.emplace_back();
+    for (Form const form : all_forms) {
+      bool const lent = strip.lends(form);
+      if ((form == Form::weights && strip.borrowed) || (plan.offload && !lent)) continue;
+      joined[form] = take(device, strip.block_bytes(form),
+                          lent ? !plan.shards_weights() : !plan.shards_state(),
+                          [&](BucketArrays& arrays) { return &arrays.device[form]; });
+    }
     if (strip.frozen) return;
-    take(plan.offload ? host : device, &BucketArrays::sums, DType::f32,
-         !plan.shards_state() || plan.sums_locally());
-    if (plan.offload)
-      take(host, &BucketArrays::host_weights, strip.weight_type, !plan.shards_state());
+    take(plan.offload ? host : device, block_size * size_of(DType::f32),
+         !plan.shards_state() || plan.sums_locally(),
+         [](BucketArrays& arrays) { return &arrays.sums; });
+    if (!plan.offload) return;
+    for (Form const form : all_forms) {
+      take(host, strip.block_bytes(form), !plan.shards_state(),
+           [&](BucketArrays& arrays) { return &arrays.host[form]; });
+    }
   }
 
   static void take_tables(Arena& device, BucketArrays& arrays, Bucket const& bucket,
@@ -233,8 +249,13 @@ struct ShardBuffers {
     for (std::size_t i = 0; Tensor const& tensor : tensors.all()) {
       Segment& row = rows.emplace_back(segment_of(tensor, i, 0, tensor.count));
       auto const [strip, position] = layout.placement(i++);
-      if (tensor.declared)
-        row.weights = BucketView{strip_weights[strip], tensor.weight_type}.at(position);
+      if (layout.strips()[strip].lends(Form::weights)) {
+        if (tensor.declared) row.weights = strips[strip][Form::weights].at(position);
+      } else {  // Four codes count as one weight. Those past the end are the padding's zeros.
+        row.weights = strips[strip][Form::fp8_codes].at(position);
+        row.weight_type = DType::f32;
+        row.count = ceil_div(row.count, 4);
+      }
     }
     replica = {device, std::move(rows)};
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -29,6 +30,20 @@ struct Bucket {
   std::vector<Piece> pieces;
 };
 
+/// The arrays in which weights are held.
+enum class Form : std::uint8_t { weights, fp8_codes, block_scales };
+
+inline constexpr std::array all_forms{Form::weights, Form::fp8_codes, Form::block_scales};
+inline constexpr std::array copy_forms{Form::fp8_codes, Form::block_scales};
+
+template <std::semiregular T>
+struct ByForm {
+  std::array<T, all_forms.size()> items{};
+
+  T& operator[](Form form) { return items[static_cast<std::size_t>(form)]; }
+  T const& operator[](Form form) const { return items[static_cast<std::size_t>(form)]; }
+};
+
 /// A unit's tensors of one kind, end to end in a padded array, which is cut into buckets.
 struct Strip {
   std::size_t unit;
@@ -36,12 +51,26 @@ struct Strip {
   DType grad_type;
   bool frozen;
   bool borrowed;
+  Fp8Copy fp8;
   std::vector<std::size_t> tensors = {};
   std::size_t first_bucket = 0;
   std::size_t end_bucket = 0;
   std::int64_t size = 0;
-  std::int64_t weight_offset = 0;  ///< Bytes into the buffers that are lent to its unit.
+  ByForm<std::int64_t> offsets = {};  ///< Bytes into the buffers that are lent to its unit.
   std::int64_t grad_offset = 0;
+
+  /// What a block of elements takes, or 0 for a form that it lacks.
+  [[nodiscard]] std::int64_t block_bytes(Form form) const {
+    if (form == Form::weights) return block_size * size_of(weight_type);
+    if (form == Form::fp8_codes) return fp8 != Fp8Copy::none ? block_size : 0;
+    return fp8 == Fp8Copy::mxfp8 ? 1 : 0;
+  }
+
+  /// Whether the model reads that form, so that it is gathered. One scale serves a transposed copy
+  /// too, so such codes replace their weights.
+  [[nodiscard]] bool lends(Form form) const {
+    return form == Form::weights ? borrowed || fp8 != Fp8Copy::per_tensor : block_bytes(form) > 0;
+  }
 };
 
 struct Unit {
@@ -99,16 +128,18 @@ class ShardLayout {
   }
 
   void group(TensorList const& tensors) {
-    std::map<std::tuple<std::size_t, DType, DType, bool, bool>, std::size_t> strip_numbers;
+    std::map<std::tuple<std::size_t, DType, DType, bool, bool, Fp8Copy>, std::size_t> strip_numbers;
     for (std::size_t i = 0; i < tensors.all().size(); ++i) {
       Tensor const& t = tensors.all()[i];
       std::string const name = t.declared ? t.options.unit : "";
       std::size_t const unit = unit_numbers_.try_emplace(name, units_.size()).first->second;
       if (unit == units_.size()) units_.push_back({name});
-      auto const key = std::tuple(unit, t.weight_type, t.grad_type, t.options.frozen, !t.declared);
+      auto const key = std::tuple(unit, t.weight_type, t.grad_type, t.options.frozen, !t.declared,
+                                  t.options.fp8);
       std::size_t const strip = strip_numbers.try_emplace(key, strips_.size()).first->second;
       if (strip == strips_.size()) {
-        strips_.push_back({unit, t.weight_type, t.grad_type, t.options.frozen, !t.declared});
+        strips_.push_back(
+            {unit, t.weight_type, t.grad_type, t.options.frozen, !t.declared, t.options.fp8});
         units_[unit].strips.push_back(strip);
       }
       placements_[i].strip = strip;
@@ -180,9 +211,13 @@ class ShardLayout {
 
     if (strip.borrowed) return;
     Unit& unit = units_[strip.unit];
-    strip.weight_offset = unit.weight_bytes;
+    for (Form const form : all_forms) {
+      if (!strip.lends(form)) continue;
+      strip.offsets[form] = unit.weight_bytes;
+      constexpr std::int64_t line = 2 * alignment;  // What that many weights take, at least.
+      unit.weight_bytes += ceil_div(strip.size / block_size * strip.block_bytes(form), line) * line;
+    }
     strip.grad_offset = unit.grad_bytes;
-    unit.weight_bytes += strip.size * size_of(strip.weight_type);
     if (!strip.frozen) unit.grad_bytes += strip.size * size_of(strip.grad_type);
   }
 

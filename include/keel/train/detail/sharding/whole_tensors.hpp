@@ -27,8 +27,9 @@ template <Backend B>
 std::vector<TensorSlices> slices_by_tensor(ShardedModel<B> const& model, Step const& step) {
   std::vector<TensorSlices> all(model.tensors.all().size());
   for (std::size_t b = 0; Bucket const& bucket : model.layout.buckets()) {
-    BucketView const weights = model.arrays.buckets[b++].weights;
-    if (model.layout.strips()[bucket.strip].borrowed) continue;
+    BucketView const weights = model.arrays.buckets[b++].device[Form::weights];
+    Strip const& strip = model.layout.strips()[bucket.strip];
+    if (strip.borrowed || !strip.lends(Form::weights)) continue;
     for (Piece const& piece : model.plan.resident(bucket)) {
       Segment seen =
           segment_of(model.tensors.all()[piece.tensor], piece.tensor, piece.offset, piece.count);
@@ -126,11 +127,11 @@ GradRecord measure_sums(Device<Holder> const& device, Step const& step, std::siz
   return fetch(device, record.get());
 }
 
-template <Backend B>
-void merge_over_ranks(ProcessGroup<B>& comm, std::span<GradRecord> records) {
-  std::vector<GradRecord> const own(records.begin(), records.end());
+template <Backend B, std::copyable Record>
+void merge_over_ranks(ProcessGroup<B>& comm, std::span<Record> records) {
+  std::vector<Record> const own(records.begin(), records.end());
   for (int root = 0; root < comm.world(); ++root) {
-    std::vector<GradRecord> theirs = own;
+    std::vector<Record> theirs = own;
     comm.host_broadcast(std::span(theirs), root);
     for (std::size_t i = 0; root != comm.rank() && i < own.size(); ++i) records[i].merge(theirs[i]);
   }

@@ -37,15 +37,16 @@ class EngineState final : public RankState<B> {
       bool const whole = !model.plan.shards_weights();
       for (Piece const& piece : model.plan.resident(bucket)) {
         if (piece.count == 0) continue;
-        list.push_back({piece.tensor,
-                        piece.offset,
-                        piece.count,
-                        whole,
-                        false,
-                        {model.arrays.buckets[b].weights.at(piece.place), strip.weight_type},
-                        {},
-                        {},
-                        {}});
+        list.push_back(
+            {piece.tensor,
+             piece.offset,
+             piece.count,
+             whole,
+             false,
+             {model.arrays.buckets[b].device[Form::weights].at(piece.place), strip.weight_type},
+             {},
+             {},
+             {}});
       }
     }
     return list;
@@ -96,9 +97,13 @@ class EngineState final : public RankState<B> {
     core_.parts().steps.send_scale();
   }
 
+  void set_scale_histories(Counters const& saved) override {
+    core_.parts().steps.set_scale_histories(saved);
+  }
+
  private:
   void distribute_weights(bool complete) override {
-    Base::distribute_weights(complete);
+    core_.step().note_load();
     core_.distribute_weights(complete);
   }
 

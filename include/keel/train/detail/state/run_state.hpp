@@ -42,7 +42,8 @@ class RunState {
   virtual void broadcast(std::span<std::byte> /*bytes*/, int /*root*/) {}
 
   /// Collective. Gives an array of a slice that is `everywhere` the values that `root` has.
-  virtual void replicate(TensorSlice const& /*slice*/, TypedArray /*array*/, int /*root*/) {}
+  virtual void replicate(TensorSlice const& /*slice*/, std::span<std::byte> /*array*/,
+                         int /*root*/) {}
 
   // What to save.
 
@@ -63,6 +64,9 @@ class RunState {
   /// The same on every rank. "run.attempts" is the step, "run.diverged_at" the step at which the
   /// last flagged divergence began or 0, and "rule.kind" is `rule_kind()`.
   [[nodiscard]] virtual Counters counters() = 0;
+
+  /// Those of the delayed scales. Like `tensors`, they may be this rank's alone.
+  [[nodiscard]] virtual Counters scale_histories() = 0;
 
   /// What the slots of tensors in no group mean, and what a given tensor's do.
   [[nodiscard]] std::string const& rule_kind() const { return groups().all()[0].kind; }
@@ -118,6 +122,13 @@ class RunState {
   /// Refuses counters that cannot be read, and lists what will not go on as it was.
   [[nodiscard]] virtual std::vector<std::string> check(Counters const& saved) const = 0;
 
+  /// The same for scales' histories.
+  [[nodiscard]] virtual std::vector<std::string> check_scale_histories(
+      Counters const& saved) const = 0;
+
+  /// Collective, after `finish_load`.
+  virtual void set_scale_histories(Counters const& saved) = 0;
+
   /// Also clears a fatal verdict. Whatever `saved` lacks starts fresh.
   virtual void set_counters(Counters const& saved) = 0;
   virtual void hold(std::size_t tensor) = 0;
@@ -159,9 +170,9 @@ class RunState {
   void replicate_owned(std::vector<TensorSlice> common, Written written) {
     std::erase_if(common, [](TensorSlice const& slice) { return !slice.everywhere; });
     for (int root = 0; root < world(); ++root) {
-      for (TensorSlice slice : owned_slices(common, root, world())) {
+      for (TensorSlice const& slice : owned_slices(common, root, world())) {
         if (written(slice))
-          slice.for_each_array([&](TypedArray array) { replicate(slice, array, root); });
+          slice.for_each_array([&](std::span<std::byte> array) { replicate(slice, array, root); });
       }
     }
   }

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include <keel/core/detail/memory.hpp>
-#include <keel/train/detail/state/tensor_slice.hpp>
+#include <keel/train/detail/state/int8_values.hpp>
 
 // A slice's values as floats on the host, whatever they are stored as.
 namespace keel::detail {
@@ -29,7 +29,9 @@ std::vector<std::byte> host_copy(M const& memory, TypedArray array, std::size_t 
 
 template <Memory M>
 void read_values(M const& memory, TypedArray array, std::span<float> values) {
-  if (array.type == DType::f32) {
+  if (array.blocks) {
+    Int8Values(memory, array, values.size()).read(values);
+  } else if (array.type == DType::f32) {
     memory.download(values.data(), array.data, values.size_bytes());
   } else if (array.type == DType::f16) {
     std::ranges::copy(download_all<half>(memory, array, values.size()), values.begin());
@@ -57,6 +59,7 @@ void write_narrowed(M const& memory, TypedArray array, std::span<float const> va
 
 template <Memory M>
 void write_values(M const& memory, TypedArray array, std::span<float const> values) {
+  if (array.blocks) return Int8Values(memory, array, values.size()).write(memory, values);
   if (array.type == DType::f32)
     return memory.upload(array.data, values.data(), values.size_bytes());
   array.type == DType::f16 ? write_narrowed<half>(memory, array, values)

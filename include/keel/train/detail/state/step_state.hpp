@@ -47,6 +47,22 @@ class StepState : public RunState {
     return all;
   }
 
+  [[nodiscard]] Counters scale_histories() override {
+    return save_histories(step_.memory(), step_.layout().fp8, tensors());
+  }
+
+  [[nodiscard]] std::vector<std::string> check_scale_histories(
+      Counters const& saved) const override {
+    static_cast<void>(read_histories(saved, step_.layout().fp8, tensors()));
+    std::int32_t fresh = 0;
+    for (std::int32_t scale = tensors().weight_scales(); scale < tensors().scales(); ++scale)
+      fresh += saved.contains(tensors().scaled(scale).name + "/0") ? 0 : 1;
+    if (fresh == 0) return {};
+    return {concat(fresh, " delayed scale(s) have no saved history, and start fresh")};
+  }
+
+  void set_scale_histories(Counters const& saved) override { step_.set_scale_histories(saved); }
+
   [[nodiscard]] std::string settings() const override {
     return step_.describe_policies() + groups().describe() + step_.describe_own_settings() +
            owner_settings;
@@ -99,7 +115,10 @@ class StepState : public RunState {
   }
 
  protected:
-  void distribute_weights(bool /*complete*/) override { step_.note_load(); }
+  void distribute_weights(bool /*complete*/) override {
+    step_.note_load();
+    step_.refresh_copies([] {});
+  }
 
  private:
   Device<B> device_;
@@ -125,12 +144,11 @@ class RankState : public StepState<B> {
     comm_.host_broadcast(bytes, root);
   }
 
-  void replicate(TensorSlice const& slice, TypedArray array, int root) override {
-    std::size_t const bytes = array.bytes(static_cast<std::size_t>(slice.count));
-    if (slice.on_host) return broadcast({static_cast<std::byte*>(array.data), bytes}, root);
+  void replicate(TensorSlice const& slice, std::span<std::byte> array, int root) override {
+    if (slice.on_host) return broadcast(array, root);
     if (world() == 1) return;
     comm_.follow();
-    comm_.broadcast(array.data, static_cast<std::int64_t>(bytes), root);
+    comm_.broadcast(array.data(), std::ssize(array), root);
     comm_.join();
   }
 

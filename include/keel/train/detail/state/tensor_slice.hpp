@@ -8,18 +8,36 @@
 #include <vector>
 
 #include <keel/core/parameters.hpp>
+#include <keel/math/detail/step/slots.hpp>
 #include <keel/math/detail/step/state_format.hpp>
 #include <keel/policy/detail/kinds.hpp>
 
 namespace keel::detail {
 
+/// What the codes of an 8-bit slot need to be read.
+struct Int8Blocks {
+  std::uint16_t* scales = nullptr;  ///< The segment's. Null for any other array.
+  Int8Code code = {};
+  std::int64_t first = 0;  ///< The place in the segment of the array's first code.
+  std::int64_t size = 0;   ///< Of the segment.
+
+  explicit operator bool() const { return scales != nullptr; }
+};
+
 /// An array of a slice. `data` is null where the slice has none.
 struct TypedArray {
   void* data = nullptr;
-  DType type = DType::f32;
+  DType type = DType::f32;  ///< It holds each of the values exactly.
+  Int8Blocks blocks = {};
 
   [[nodiscard]] std::size_t bytes(std::size_t count) const {
-    return count * static_cast<std::size_t>(size_of(type));
+    return blocks ? count : count * static_cast<std::size_t>(size_of(type));
+  }
+
+  void advance(std::int64_t count) {
+    if (data == nullptr) return;
+    data = static_cast<std::byte*>(data) + bytes(static_cast<std::size_t>(count));
+    blocks.first += count;
   }
 };
 
@@ -40,9 +58,9 @@ struct TensorSlice {
     TensorSlice cut = *this;
     cut.offset += first;
     cut.count = length;
-    cut.for_each_array([&](TypedArray& array) {
-      array.data = static_cast<std::byte*>(array.data) + first * size_of(array.type);
-    });
+    cut.weights.advance(first);
+    cut.master.advance(first);
+    for (TypedArray& slot : cut.slots) slot.advance(first);
     return cut;
   }
 
@@ -60,17 +78,26 @@ struct TensorSlice {
       visit(part(first, least(length, count - first)));
   }
 
-  template <std::invocable<TypedArray&> Visit>
-  void for_each_array(Visit visit) {
-    for (TypedArray* array : {&weights, &master})
-      if (array->data != nullptr) visit(*array);
-    for (TypedArray& array : slots)
-      if (array.data != nullptr) visit(array);
+  /// Visits all its bytes. It must hold whole blocks.
+  template <std::invocable<std::span<std::byte>> Visit>
+  void for_each_array(Visit visit) const {
+    auto const size = static_cast<std::size_t>(count);
+    auto const show = [&](TypedArray const& array) {
+      if (array.data == nullptr) return;
+      visit({static_cast<std::byte*>(array.data), array.bytes(size)});
+      if (!array.blocks) return;
+      visit(
+          std::as_writable_bytes(std::span(array.blocks.scales + array.blocks.first / block_size,
+                                           static_cast<std::size_t>(ceil_div(count, block_size)))));
+    };
+    show(weights);
+    show(master);
+    for (TypedArray const& slot : slots) show(slot);
   }
 };
 
 /// The slices that `rank` answers for: its own, and an equal part of those that all ranks hold.
-/// Over all ranks they cover each element once.
+/// Over all ranks they cover each element once, and they are cut between blocks.
 inline std::vector<TensorSlice> owned_slices(std::span<TensorSlice const> held, int rank,
                                              int world) {
   std::int64_t common = 0;
@@ -83,16 +110,19 @@ inline std::vector<TensorSlice> owned_slices(std::span<TensorSlice const> held, 
       owned.push_back(slice);
       continue;
     }
-    std::int64_t const first = greatest(rank * each, start);
-    std::int64_t const last = least((rank + 1) * each, start + slice.count);
-    if (first < last) owned.push_back(slice.part(first - start, last - first));
+    auto const cut_before = [&](int part) {
+      auto const inside = greatest<std::int64_t>(part * each - start, 0);
+      return least(ceil_div(inside, block_size) * block_size, slice.count);
+    };
+    if (std::int64_t const first = cut_before(rank); first < cut_before(rank + 1))
+      owned.push_back(slice.part(first, cut_before(rank + 1) - first));
     start += slice.count;
   }
   return owned;
 }
 
 inline TensorSlice slice_of(Segment const& segment, TensorList const& tensors,
-                            StateFormat const& format) {
+                            StateFormat const& format, unsigned second_moments) {
   TensorSlice slice;
   slice.tensor = static_cast<std::size_t>(segment.tensor);
   Tensor const& tensor = tensors.all()[slice.tensor];
@@ -103,7 +133,14 @@ inline TensorSlice slice_of(Segment const& segment, TensorList const& tensors,
     slice.master = {segment.master, format.master};
     slice.codec = format.codec;
   }
-  for (std::size_t i = 0; i < max_slots; ++i) slice.slots[i] = {segment.slots[i], format.slot};
+  for (std::size_t i = 0; i < max_slots; ++i) {
+    slice.slots[i] = {segment.slots[i],
+                      format.slot,
+                      {static_cast<std::uint16_t*>(segment.slot_scales[i]),
+                       {(second_moments >> i & 1U) != 0},
+                       0,
+                       segment.count}};
+  }
   return slice;
 }
 

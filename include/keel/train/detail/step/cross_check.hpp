@@ -56,6 +56,10 @@ class CrossCheck final : public StepObserver {
       compare(own, "master", own.master, plain.master);
       for (std::size_t slot = 0; slot < max_slots; ++slot)
         compare(own, concat("slot", slot), own.slots[slot], plain.slots[slot]);
+      CopyArrays const& ours = step().segments()[i].copy;
+      CopyArrays const& theirs = reference_->segments()[i].copy;
+      compare<e4m3>(own, "fp8", ours.codes, theirs.codes, 1);
+      compare<e8m0>(own, "fp8_block_scales", ours.block_scales, theirs.block_scales, block_size);
     }
   }
 
@@ -76,6 +80,12 @@ class CrossCheck final : public StepObserver {
       };
       copy(row.weights, row.weight_type);
       copy(row.grads, row.grad_type);
+      auto const copy_bytes = [&](std::uint8_t*& data, std::int64_t count) {
+        if (data != nullptr && Kind == StepKind::summed)
+          data = copies_.emplace_back(fetch(memory(), data, count)).data();
+      };
+      copy_bytes(row.copy.codes, row.count);
+      copy_bytes(row.copy.block_scales, row.count / block_size);
     }
     return rows;
   }
@@ -96,26 +106,43 @@ class CrossCheck final : public StepObserver {
 
   void compare(TensorSlice const& slice, std::string field, TypedArray own, TypedArray expected) {
     if (own.data == nullptr) return;
-    std::vector<std::byte> copy = host_copy(memory(), own, static_cast<std::size_t>(slice.count));
-    own.data = copy.data();
+    std::vector<float> values = host_floats(slice.count);
+    std::vector<float> wanted = host_floats(slice.count);
+    read_values(memory(), own, values);
+    read_values(HostDevice{}, expected, wanted);
+    compare(slice, std::move(field), values, wanted, 1);
+  }
+
+  /// Each code stands for `elements` elements.
+  template <std::copyable Code>
+  void compare(TensorSlice const& slice, std::string field, std::uint8_t const* own,
+               std::uint8_t const* expected, std::int64_t elements) {
+    if (own == nullptr) return;
+    auto const widened = [&](Memory auto const& from, std::uint8_t const* codes) {
+      std::vector<float> values;
+      for (std::uint8_t const code : fetch(from, codes, slice.count / elements))
+        values.push_back(static_cast<float>(Code::from_bits(code)));
+      return values;
+    };
+    compare(slice, std::move(field), widened(memory(), own), widened(HostDevice{}, expected),
+            elements);
+  }
+
+  void compare(TensorSlice const& slice, std::string field, std::vector<float> const& values,
+               std::vector<float> const& wanted, std::int64_t elements) {
     Difference difference{step().tensors().all()[slice.tensor].name, std::move(field), -1, 0};
-    for (std::int64_t i = 0; i < slice.count; ++i) {
-      if (bits_at(own, i) == bits_at(expected, i) || difference.count++ > 0) continue;
-      difference.index = slice.offset + i;
-      difference.value = bit_cast<float>(bits_at(own, i));
-      difference.expected = bit_cast<float>(bits_at(expected, i));
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      if (load_bits(&values[i]) == load_bits(&wanted[i]) || difference.count++ > 0) continue;
+      difference.index = slice.offset + static_cast<std::int64_t>(i) * elements;
+      difference.value = values[i];
+      difference.expected = wanted[i];
     }
     if (difference.count > 0) found.push_back(std::move(difference));
   }
 
-  static std::uint32_t bits_at(TypedArray array, std::int64_t i) {
-    if (array.type == DType::f32) return load_bits(static_cast<float const*>(array.data) + i);
-    return array.type == DType::f16 ? load_bits(static_cast<half const*>(array.data) + i)
-                                    : load_bits(static_cast<bfloat16 const*>(array.data) + i);
-  }
-
   StepParts parts_;
   std::vector<std::vector<std::byte>> arrays_;
+  std::vector<std::vector<std::uint8_t>> copies_;
   std::optional<Step> reference_;
 };
 

@@ -83,7 +83,7 @@ class DeciderOn final : public Decider {
 };
 
 /// Gradients are `Grad` or `float`.
-template <Backend B, UpdateRule Rule, StatePolicy State, Element T, Element Grad>
+template <Backend B, UpdateRule Rule, StatePolicy State, Element T, Element Grad, bool Copies>
 class UpdaterOn final : public Updater {
  public:
   UpdaterOn(Device<B> const& device, RngSeed seed, bool zero_grads)
@@ -95,7 +95,12 @@ class UpdaterOn final : public Updater {
     DecidedUpdate<Rule, State, T, Grad> const op{
         &layout.control->decision, static_cast<typename Rule::Coefficients const*>(coefficients),
         layout.tensors, seed_, zero_grads_};
-    device_.elementwise(table, op, &layout.progress->summary);
+    if constexpr (Copies) {
+      device_.elementwise(table, CopyingUpdate<Rule, State, T, Grad>{op, layout.fp8},
+                          &layout.progress->summary);
+    } else {
+      device_.elementwise(table, op, &layout.progress->summary);
+    }
   }
 
  private:
@@ -117,10 +122,28 @@ class MasterWriterOn final : public MasterWriter {
   Device<B> device_;
 };
 
+template <Backend B, StatePolicy State, Element T>
+class ScaleKeeperOn final : public ScaleKeeper {
+ public:
+  explicit ScaleKeeperOn(Device<B> const& device) : device_(device) {}
+
+  void run(ReviewCasts const& task) const override { device_.decide(task, task.size); }
+  void run(AdvanceScales const& task, std::int32_t scales) const override {
+    device_.decide(task, scales);
+  }
+  void write_copies(StepLayout const& layout) const override {
+    device_.elementwise(layout.segments.table, WriteCopies<State, T>{layout.fp8}, nullptr);
+  }
+
+ private:
+  Device<B> device_;
+};
+
 template <StepKind Kind, Backend B, Element T, UpdateRule First, UpdateRule... Rules,
-          StatePolicy State, DecisionSet D>
+          StatePolicy State, DecisionSet D, bool HasFp8>
 [[gnu::cold]] StepParts make_parts(
-    Device<B> const& device, StepPolicies<T, First, RuleList<Rules...>, State, D> const& policies) {
+    Device<B> const& device,
+    StepPolicies<T, First, RuleList<Rules...>, State, D, HasFp8> const& policies) {
   constexpr bool summed = Kind == StepKind::summed;
   using Grad = std::conditional_t<summed, float, T>;
   Options const& options = policies.settings.options;
@@ -133,7 +156,8 @@ template <StepKind Kind, Backend B, Element T, UpdateRule First, UpdateRule... R
       device, policies.decisions, options.skip_budget);
   if constexpr (!std::is_void_v<typename State::template Master<T>>)
     parts.masters = parts.make<MasterWriterOn<B, State, T>>(device);
-  parts.updaters = {parts.make<UpdaterOn<B, Rules, State, T, Grad>>(
+  if constexpr (HasFp8) parts.scales = parts.make<ScaleKeeperOn<B, State, T>>(device);
+  parts.updaters = {parts.make<UpdaterOn<B, Rules, State, T, Grad, HasFp8>>(
       device, rng_seed(policies.state), zero_grads)...};
   return parts;
 }

@@ -57,12 +57,21 @@ class MasterWriter : public StepPart {
   virtual void refresh(Table<Segment> const& table, bool only_edited) const = 0;
 };
 
+/// Does what `Fp8` adds to a step, besides the update's share.
+class ScaleKeeper : public StepPart {
+ public:
+  virtual void run(ReviewCasts const& task) const = 0;
+  virtual void run(AdvanceScales const& task, std::int32_t scales) const = 0;
+  virtual void write_copies(StepLayout const& layout) const = 0;
+};
+
 /// Owns one of each, and an `Updater` for each type of rule.
 struct StepParts {
   StateMemory* memory = nullptr;
   Statistics const* statistics = nullptr;  ///< Null where they come with the gradients' sums.
   Decider const* decider = nullptr;
   MasterWriter const* masters = nullptr;  ///< Null where there are none.
+  ScaleKeeper const* scales = nullptr;    ///< Null without `Fp8`.
   std::vector<Updater const*> updaters;
 
   template <std::derived_from<StepPart> Part, class... Args>

@@ -25,16 +25,20 @@ struct AddLoss {
 template <Backend B>
 class RecordExchange {
  public:
-  static std::size_t bytes(int world) {
-    return sizeof(Records) + static_cast<std::size_t>(world) * sizeof(StepRecord);
+  static std::size_t bytes(int world, std::int32_t scales) {
+    return sizeof(Records) + static_cast<std::size_t>(world + 1) * MergeTask::record_bytes(scales);
   }
 
-  explicit RecordExchange(ProcessGroup<B>& comm)
-      : comm_(comm), memory_(comm.main(), bytes(comm.world()), Lifetime::state) {
+  /// The record has room for the counts of so many `scales`.
+  explicit RecordExchange(ProcessGroup<B>& comm, std::int32_t scales = 0)
+      : comm_(comm),
+        scales_(scales),
+        memory_(comm.main(), bytes(comm.world(), scales), Lifetime::state) {
     comm.main().zero(memory_.data(), memory_.bytes());
   }
 
-  [[nodiscard]] StepRecord* own() const { return &records()->own; }
+  [[nodiscard]] StepRecord* own() const { return reinterpret_cast<StepRecord*>(records() + 1); }
+  [[nodiscard]] CastCounts* own_counts() const { return reinterpret_cast<CastCounts*>(own() + 1); }
   [[nodiscard]] LossRecord* evaluation() const { return &records()->evaluation; }
 
   void add_loss(LossRecord* record, Number loss, double weight, std::int64_t samples,
@@ -42,21 +46,23 @@ class RecordExchange {
     comm_.main().decide(AddLoss{record, loss, weight, samples, batch}, 0);
   }
 
-  /// Queues the exchange after all work on both queues, and starts an empty record.
-  [[nodiscard]] MergedRecord const* exchange() const {
+  /// Queues the exchange after all work on both queues, and starts an empty record. All ranks'
+  /// counts are summed into `counts`.
+  [[nodiscard]] MergedRecord const* exchange(CastCounts* counts = nullptr) const {
     auto const phase = comm_.main().phase("keel exchange");
-    auto* const all = reinterpret_cast<StepRecord*>(records() + 1);
+    auto* const all = reinterpret_cast<StepRecord*>(own_counts() + scales_);
+    std::size_t const each = MergeTask::record_bytes(scales_);
     comm_.follow();
-    comm_.all_gather(own(), all, sizeof(StepRecord));
+    comm_.all_gather(own(), all, static_cast<std::int64_t>(each));
     comm_.join();
-    comm_.main().zero(own(), sizeof(StepRecord));
-    comm_.main().decide(MergeTask{all, comm_.world(), &records()->merged}, MergeTask::parts);
+    comm_.main().zero(own(), each);
+    comm_.main().decide(MergeTask{all, comm_.world(), &records()->merged, scales_, counts},
+                        MergeTask::parts + scales_);
     return &records()->merged;
   }
 
  private:
   struct Records {
-    StepRecord own;
     MergedRecord merged;
     LossRecord evaluation;
   };
@@ -64,6 +70,7 @@ class RecordExchange {
   [[nodiscard]] Records* records() const { return static_cast<Records*>(memory_.data()); }
 
   ProcessGroup<B>& comm_;
+  std::int32_t scales_;
   Buffer<B> memory_;
 };
 

@@ -13,6 +13,7 @@
 #include <keel/train/detail/state/tensor_slice.hpp>
 #include <keel/train/detail/step/parts.hpp>
 #include <keel/train/detail/step/run_history.hpp>
+#include <keel/train/detail/step/saved_scales.hpp>
 #include <keel/train/step.hpp>
 
 namespace keel::detail {
@@ -62,6 +63,7 @@ class Step {
       memory().upload(rule_of_group(group), rule.data(), rule.size());
     }
     upload_tables();
+    load_histories(memory(), layout_.fp8, tensors_, {});
   }
   Step(Step const&) = delete;
   Step& operator=(Step const&) = delete;
@@ -75,7 +77,15 @@ class Step {
   void decide(Number loss, SharedFacts const* facts = nullptr) const {
     for (StepObserver* at = observers_; at != nullptr; at = at->next_)
       at->before_verdict(loss, facts);
+    review_casts();
     parts_.decider->decide(layout_, std::ssize(tensors_.all()), loss, facts);
+    if (layout_.fp8.size > 0)
+      parts_.scales->run({layout_.fp8, &layout_.control->decision}, layout_.fp8.size);
+  }
+
+  /// Leaves its finding in `control()`. `decide` begins with it.
+  void review_casts() const {
+    if (parts_.scales != nullptr) parts_.scales->run(ReviewCasts{layout_.fp8, layout_.control});
   }
 
   void update() const {
@@ -186,6 +196,28 @@ class Step {
   void refresh_master(Segment const& segment) { refresh(table_of(segment)); }
   void note_masters_set() { has_masters_ = true; }
 
+  /// Follows a change to the weights: gives them fresh scales, and writes their fp8 copies.
+  /// `merge()` is to make the weights' counts those of the whole tensors.
+  template <std::invocable Merge>
+  void refresh_copies(Merge merge) const {
+    if (parts_.scales == nullptr) return;
+    AdvanceScales const restart{layout_.fp8, nullptr};
+    if (layout_.fp8.weights > 0) {
+      parts_.scales->run(restart, layout_.fp8.weights);  // Drops the old weights' counts.
+      parts_.scales->write_copies(layout_);
+      merge();
+      parts_.scales->run(restart, layout_.fp8.weights);
+    }
+    parts_.scales->write_copies(layout_);
+  }
+
+  /// Also writes the copies under the scales that follow.
+  void set_scale_histories(Counters const& saved) const {
+    if (layout_.fp8.size == 0) return;
+    load_histories(memory(), layout_.fp8, tensors_, saved);
+    parts_.scales->write_copies(layout_);
+  }
+
   void set_policy_progress(std::string const& all) const {
     memory().upload(layout_.progress, all.data(), all.size());
   }
@@ -212,19 +244,30 @@ class Step {
   void visit_state(Visitor visit) const {
     visit(StateArray{{}, "progress", layout_.progress, std::ssize(settings_.first_progress), 0});
     visit(StateArray{{}, "steps", layout_.steps, std::ssize(tensors_.all()) * 8, 0});
+    auto const show = [&](std::string_view tensor, char const* field, auto* data,
+                          std::int64_t count) {
+      if (data != nullptr)
+        visit(StateArray{tensor, field, data, count * std::int64_t{sizeof *data}, 0});
+    };
+    ScaleTable const& fp8 = layout_.fp8;
+    show({}, "fp8_scales", fp8.scales, fp8.size);
+    show({}, "fp8_counts", fp8.counts, fp8.size);
+    show({}, "fp8_histories", fp8.histories, fp8.size * fp8.policy.history);
     for (Segment segment : segments()) {
       Tensor const& tensor = tensors_.all()[static_cast<std::size_t>(segment.tensor)];
+      show(tensor.name, "fp8", segment.copy.codes, segment.count);
+      show(tensor.name, "fp8_block_scales", segment.copy.block_scales, segment.count / block_size);
       format().for_each_field(
           segment.weight_type, groups_.of(segment).slots, [&](StateField field) {
             if (segment.count == 0) return;
             visit(StateArray{tensor.name, field.name(), field.array_of(segment),
-                             segment.count * size_of(field.type), segment.origin - tensor.origin});
+                             field.bytes(segment.count), segment.origin - tensor.origin});
           });
     }
   }
 
   [[nodiscard]] TensorSlice slice(Segment const& segment) const {
-    return slice_of(segment, tensors_, format());
+    return slice_of(segment, tensors_, format(), groups_.of(segment).second_moments);
   }
 
   /// A tensor's first segment, or null if it has none. Segments must be in order of tensor.
@@ -252,6 +295,7 @@ class Step {
            describe_settings("Options", {{"zero_grads", settings_.options.zero_grads}});
   }
 
+  [[nodiscard]] bool has_fp8() const { return parts_.scales != nullptr; }
   [[nodiscard]] RunHistory& history() { return history_; }
   [[nodiscard]] StateMemory const& memory() const { return *parts_.memory; }
   [[nodiscard]] StateFormat const& format() const { return settings_.format; }
@@ -333,7 +377,9 @@ class Step {
     // knows the names in a model of its own.
     if (report.cause == Cause::non_finite_loss || report.cause == Cause::abandoned) return;
     if (rank_ >= 0 && rank_ != report.rank) return;
-    if (progress.fault) {
+    if (blames_cast(report.cause)) {
+      report.tensor = tensors_.scaled(progress.cast_scale).name;
+    } else if (progress.fault) {
       Tensor const& tensor = tensors_.at_position(progress.fault.position());
       report.tensor = tensor.name;
       report.index = progress.fault.position() - tensor.origin;

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include <keel/core/detail/memory.hpp>
-#include <keel/policy/detail/decide.hpp>
+#include <keel/policy/detail/delayed_scales.hpp>
 #include <keel/train/detail/step/groups.hpp>
 
 namespace keel::detail {
@@ -24,6 +24,7 @@ struct StepLayout : DecideArrays {
   PlannedTable<Segment> segments;
   ChunkStats* chunks;
   std::vector<ByRule> rules;
+  ScaleTable fp8;
 
   /// Also numbers the segments and points them at their masters and slots.
   [[gnu::cold]] StepLayout(Arena& arena, StepSettings const& settings, GroupTable const& groups,
@@ -49,11 +50,12 @@ struct StepLayout : DecideArrays {
         settings.format.for_each_field(
             row.weight_type, groups.of(row).slots, [&](StateField field) {
               if (field.slot == slot)
-                field.array_of(row) = arena.take_bytes(row.count * size_of(field.type));
+                field.array_of(row) = arena.take_bytes(field.bytes(row.count));
             });
       }
       if (arena.used() > start) arena.stagger();
     }
+    take_fp8(arena, settings, list);
     for (GroupSettings const& group : groups.all()) {
       ByRule& own = rules[static_cast<std::size_t>(group.rule)];
       if (std::exchange(own.placed, true)) continue;
@@ -82,6 +84,32 @@ struct StepLayout : DecideArrays {
     static_cast<void>(StepLayout(arena, settings, groups, list, std::move(rows)));
     return arena.used();
   }
+
+ private:
+  [[gnu::cold]] void take_fp8(Arena& arena, StepSettings const& settings, TensorList const& list) {
+    if (!settings.fp8) {
+      for (Tensor const& tensor : list.all()) {
+        if (tensor.options.fp8 != Fp8Copy::none)
+          refuse("'", tensor.name, "' asks for an fp8 copy, which needs the policy keel::Fp8");
+      }
+      if (list.scales() == 0) return;
+      refuse("the scale '", list.scaled(0).name, "' needs the policy keel::Fp8");
+    }
+    fp8 = {{arena.take<TensorScale>(list.scales()), arena.take<CastCounts>(list.scales())},
+           arena.take<std::uint32_t>(list.scales()),
+           arena.take<std::uint32_t>(list.scales() * settings.fp8->history),
+           list.scales(),
+           list.weight_scales(),
+           *settings.fp8};
+    for (Segment& row : segments.rows) {
+      Tensor const& tensor = list.all()[static_cast<std::size_t>(row.tensor)];
+      row.copy.scale = tensor.scale;
+      if (settings.borrows_copies || tensor.options.fp8 == Fp8Copy::none) continue;
+      row.copy.codes = arena.take<std::uint8_t>(row.count);
+      if (tensor.options.fp8 == Fp8Copy::mxfp8)
+        row.copy.block_scales = arena.take<std::uint8_t>(row.count / block_size);
+    }
+  }
 };
 
 /// The segment for `count` elements of a tensor from `offset` on, in the user's own arrays.
@@ -99,6 +127,15 @@ inline Segment segment_of(Tensor const& tensor, std::size_t index, std::int64_t 
   segment.grad_type = segment.source_type = tensor.grad_type;
   segment.weight_type = tensor.weight_type;
   return segment;
+}
+
+/// A tensor's fp8 copy, which lies at those addresses. `scales` are all that the step keeps.
+inline Fp8Weights fp8_weights_of(Tensor const& tensor, void const* codes, void const* block_scales,
+                                 TensorScale const* scales) {
+  if (tensor.options.fp8 == Fp8Copy::none)
+    refuse("'", tensor.name, "' has no fp8 copy; ask for one with TensorOptions::fp8");
+  return {static_cast<e4m3 const*>(codes), tensor.scale >= 0 ? scales + tensor.scale : nullptr,
+          static_cast<e8m0 const*>(block_scales)};
 }
 
 /// Refuses a tensor for which `set_has_gradient` cannot be honoured.
