@@ -4,4 +4,5 @@
 
 #include <keel/cpu/detail/casts/loops.hpp>
 #include <keel/ops/amax_history.hpp>
+#include <keel/ops/format_audit.hpp>
 #include <keel/ops/quantize.hpp>

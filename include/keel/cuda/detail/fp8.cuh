@@ -19,16 +19,20 @@ template <SmallFormat F>
   requires(F::sign_place == 7)
 __device__ KEEL_INLINE std::uint32_t pack_fp8(float a, float b, float c, float d) {
   if constexpr (compiled_architecture >= 89) {
-    auto const pair = [](float low, float high) -> std::uint32_t {
-      std::uint16_t codes;
-      if constexpr (std::same_as<F, E4m3>) {
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
-      } else {
-        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
-      }
-      return codes;
-    };
-    return __byte_perm(pair(a, b), pair(c, d), 0x5410);
+    // In one statement, so that the second conversion also joins the halves.
+    std::uint32_t codes;
+    if constexpr (std::same_as<F, E4m3>) {
+      asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
+          "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+          : "=r"(codes)
+          : "f"(a), "f"(b), "f"(c), "f"(d));
+    } else {
+      asm("{ .reg .b16 low, high; cvt.rn.satfinite.e5m2x2.f32 low, %2, %1;\n"
+          "cvt.rn.satfinite.e5m2x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+          : "=r"(codes)
+          : "f"(a), "f"(b), "f"(c), "f"(d));
+    }
+    return codes;
   } else {
     return pack_low_bytes(nearest_codes<F>(Lanes<Portable<4>>(Floats<4>{{a, b, c, d}})).words.lane);
   }

@@ -1,0 +1,51 @@
+"""Holds what a CUDA simulator counts in the scaled casts against keel's limits.
+
+Usage: check_cast_counts.py SIMULATOR CUDA_TESTS
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ELEMENTS = 256 * 512
+
+# In cast_device_test.cu, the bytes for each element of the source and of one quantized copy, and
+# how often the source is read for one copy and for two.
+CASTS = {
+    "current": (2, 1, 2, 2),
+    "delayed": (2, 1, 1, 1),
+    "rows": (2, 1, 1, 2),
+    "blocks": (2, 1 + 4 / 128, 1, 1),
+    "mxfp8": (4, 1 + 1 / 32, 1, 1),
+    "nvfp4": (4, 1 / 2 + 1 / 16, 2, 2),
+}
+
+
+def check(name, counts, read, written, passes):
+    reads = counts["global_bytes_read"] / (read * ELEMENTS)
+    writes = counts["global_bytes_written"] / (written * ELEMENTS)
+    print(
+        f"{name:16} input read {reads:.2f} times, output written {writes:.2f} times, "
+        f"{counts['thread_instructions'] / ELEMENTS:5.1f} instructions an element"
+    )
+    # Rows' scales are the most that comes on top, as a warp reads one for each 128 bytes or fewer.
+    assert passes <= reads <= passes + (0.2 if "inverse" in name else 0.05), reads
+    assert 1 <= writes <= 1.05, writes
+    assert counts["launches"] == passes, counts["launches"]
+    assert counts["host_syncs"] == 0, counts["host_syncs"]
+    assert not counts["allocations"], counts["allocations"]
+    assert counts["local_bytes"] == 0, counts["local_bytes"]
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "counts.json")
+        command = [sys.argv[1], "--report", report, sys.argv[2], "casts only enqueue"]
+        subprocess.run(command, check=True)
+        ranges = json.loads(report.read_text())["ranges"]
+    for cast, (source, copy, once, twice) in CASTS.items():
+        check(f"{cast} 1", ranges[f"{cast} 1"], source, copy, once)
+        check(f"{cast} 2", ranges[f"{cast} 2"], source, 2 * copy, twice)
+        check(f"{cast} inverse", ranges[f"{cast} inverse"], copy, source, 1)
