@@ -1,9 +1,9 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include <keel/cpu/detail/casts/patch.hpp>
 
@@ -48,7 +48,8 @@ class RunEncoder {
       values = finite_copy(from, length, padded);
     }
     amax_ = amax_.at_least(seen.amax);
-    if (plan_.counting() && seen.worth_counting()) count(codes, values, padded);
+    if (plan_.counting() && seen.may_saturate()) count_saturated(values, padded);
+    if (plan_.counting() && seen.may_flush()) count_flushed(codes, values, padded);
     if (values != from) mark_non_finite(codes, from, length);
 
     if constexpr (packed) pack_pairs(length < padded ? codes : to, codes, padded);
@@ -74,11 +75,12 @@ class RunEncoder {
     Word largest_scaled = 0U;
     Word least_scaled = infinity_bits;
 
-    [[nodiscard]] KEEL_INLINE bool worth_counting() const {
-      // Stochastic rounding may flush anything below the least subnormal.
-      constexpr std::uint32_t least_subnormal = F::last_zero + (1U << 23);
-      Word const room = (least_scaled - least_subnormal) | (Word(F::last_finite) - largest_scaled);
-      return A::count_negative(room.words) > 0;
+    [[nodiscard]] KEEL_INLINE bool may_saturate() const {
+      return A::any_above(largest_scaled.as_floats().floats, F::last_finite);
+    }
+    /// Stochastic rounding may flush anything below the least subnormal.
+    [[nodiscard]] KEEL_INLINE bool may_flush() const {
+      return A::count_negative((least_scaled - (F::last_zero + (1U << 23))).words) > 0;
     }
   };
 
@@ -113,30 +115,31 @@ class RunEncoder {
     }
   }
 
-  KEEL_INLINE static Word block_top(T const* block) {
-    Word top = sizes(block, 0);
-    KEEL_DETAIL_UNROLL
-    for (int at = A::width; at < S::block; at += A::width) top = top.at_least(sizes(block, at));
-    return top;
+  /// The largest magnitudes of `Count` blocks, each in an equal share of the lanes. Only the first
+  /// `present` are read.
+  template <int Count>
+  KEEL_INLINE static Word block_tops(T const* values, int present) {
+    if constexpr (Count == 1) {
+      Word top = sizes(values, 0);
+      for (int at = A::width; at < S::block; at += A::width) top = top.at_least(sizes(values, at));
+      return top;
+    } else {
+      constexpr int half_count = Count / 2;
+      Word const first = block_tops<half_count>(values, present);
+      Word const second =
+          present > half_count
+              ? block_tops<half_count>(values + half_count * S::block, present - half_count)
+              : Word(0U);
+      return Word(A::pair_largest(first.words, second.words));
+    }
   }
 
-  /// A register of blocks at a time, whose registers of maxima are folded into one.
+  /// For a register of blocks at a time.
   KEEL_INLINE void choose_scales(T const* values, int length, Extremes& seen) {
     int const blocks = length / S::block;
     for (int first = 0; first < blocks; first += A::width) {
-      Word tops[A::width];
-      int const present = least(blocks - first, A::width);
-      for (int i = 0; i < present; ++i) tops[i] = block_top(values + (first + i) * S::block);
-      for (int i = present; i < A::width; ++i) tops[i] = 0U;
-      if constexpr (A::width > 1) {
-        KEEL_DETAIL_UNROLL
-        for (int left = A::width / 2; left > 0; left /= 2) {
-          KEEL_DETAIL_UNROLL
-          for (int i = 0; i < left; ++i)
-            tops[i] = Word(A::pair_largest(tops[2 * i].words, tops[2 * i + 1].words));
-        }
-      }
-      Word const stored = S::scale(tops[0], settings_);
+      Word const tops = block_tops<A::width>(values + first * S::block, blocks - first);
+      Word const stored = S::scale(tops, settings_);
       Lanes<A> const factors = S::multiplier(stored, settings_);
       if constexpr (std::same_as<typename S::Stored, float>) {
         Access<A>{first}.store(scales_, stored.as_floats());
@@ -144,75 +147,85 @@ class RunEncoder {
         A::store_codes(scales_ + first, stored.words);
       }
       Access<A>{first}.store(multipliers_, factors);
-      seen.amax = seen.amax.at_least(tops[0]);
-      seen.largest_scaled = seen.largest_scaled.at_least(Word(tops[0].as_floats() * factors));
+      seen.amax = seen.amax.at_least(tops);
+      seen.largest_scaled = seen.largest_scaled.at_least(Word(tops.as_floats() * factors));
     }
   }
 
   template <bool Stochastic>
   KEEL_INLINE void encode(std::uint8_t* __restrict codes, T const* values, int length,
                           std::int64_t index, Extremes& seen) const {
-    constexpr int step = S::block > 0 ? least(S::block, 32) : 32;
-    constexpr int unrolled = least(step, 2 * A::width);
+    constexpr int step = least(S::block > 0 ? S::block : 32, 2 * A::width);
     RoundingRng const rng{plan_.rng.start, plan_.rng.key};
     std::int64_t const ahead = bytes_ahead_;
-    for (int first = 0; first < length; first += unrolled) {
+    for (int first = 0; first < length; first += step) {
       prefetch(values + first, ahead);
-      if constexpr (unrolled * sizeof(T) > 64) prefetch(values + first, ahead + 64);
+      if constexpr (step * sizeof(T) > 64) prefetch(values + first, ahead + 64);
       Lanes<A> const factor = multiplier(first);
       KEEL_DETAIL_UNROLL
-      for (int offset = 0; offset < unrolled; offset += A::width) {
+      for (int offset = 0; offset < step; offset += A::width) {
         int const at = first + offset;
-        Lanes<A> const x = Access<A>{at}.load(values);
-        Lanes<A> const scaled = x * factor;
-        if constexpr (S::block == 0) seen.amax = seen.amax.at_least(Word(x) & magnitude_mask);
-        seen.least_scaled = seen.least_scaled.at_most(Word(scaled) & magnitude_mask);
-        if constexpr (Stochastic) {
-          A::store_codes(codes + at,
-                         round_stochastically<F>(scaled, rng, Access<A>{index + at}).words);
-        } else {
-          A::store_codes(codes + at, round_nearest<F>(scaled).words);
-        }
+        Word const bits(Access<A>{at}.load(values));
+        Word const size = bits & magnitude_mask;
+        Word const scaled(size.as_floats() * factor);
+        if constexpr (S::block == 0) seen.amax = seen.amax.at_least(size);
+        seen.least_scaled = seen.least_scaled.at_most(scaled);
+        Word const code = Stochastic ? round_stochastically<F>(scaled, rng, Access<A>{index + at})
+                                     : round_nearest<F>(scaled);
+        store_low_bytes(codes + at, code | sign_codes<F>(bits));
       }
     }
     if constexpr (S::block == 0) seen.largest_scaled = Word(seen.amax.as_floats() * multiplier(0));
   }
 
-  KEEL_INLINE void count(std::uint8_t const* codes, T const* values, int length) {
-    Word saturated = 0U;
-    Word flushed = 0U;
+  KEEL_INLINE static std::uint32_t sum(Word counts) {
+    std::uint32_t total = 0;
+    for (std::uint32_t const lane : counts.words.lane) total += lane;
+    return total;
+  }
+
+  KEEL_INLINE void count_saturated(T const* values, int length) {
+    Word counts = 0U;
     for (int at = 0; at < length; at += A::width) {
-      Word const size = sizes(values, at);
-      saturated =
-          saturated + ((Word(F::last_finite) - Word(size.as_floats() * multiplier(at))) >> 31);
-      Word const code = Word(A::load_codes(codes + at)) & (sign_code<F> - 1);
-      flushed = flushed + (size.at_most(1U) - code.at_most(1U));
+      Word const scaled(sizes(values, at).as_floats() * multiplier(at));
+      counts = counts + ((Word(F::last_finite) - scaled) >> 31);
     }
-    // Neither count reaches 2^16, so one sum serves both.
-    std::uint32_t both = 0;
-    for (std::uint32_t const lane : ((saturated << 16) | flushed).words.lane) both += lane;
-    saturated_ += both >> 16;
-    flushed_ += both & 0xffffU;
+    saturated_ += sum(counts);
+  }
+
+  KEEL_INLINE void count_flushed(std::uint8_t const* codes, T const* values, int length) {
+    Word non_zero = 0U;
+    Word kept = 0U;
+    for (int at = 0; at < length; at += A::width) {
+      non_zero = non_zero + sizes(values, at).at_most(1U);
+      kept = kept + (Word(A::load_codes(codes + at)) & (sign_code<F> - 1)).at_most(1U);
+    }
+    flushed_ += sum(non_zero - kept);
+  }
+
+  KEEL_INLINE static void store_low_bytes(std::uint8_t* to, Word words) {
+    constexpr bool truncates = requires { A::stores_low_bytes; };
+    A::store_codes(to, (truncates ? words : words & 0xffU).words);
   }
 
   /// A bf16 load puts two codes at the top of each word. `to` may be `codes`.
   KEEL_INLINE static void pack_pairs(std::uint8_t* to, std::uint8_t const* codes, int length) {
     for (int at = 0; at < length / 2; at += A::width) {
       Word const pairs(Access<A>{at}.load(reinterpret_cast<bfloat16 const*>(codes)));
-      A::store_codes(to + at, (((pairs >> 16) | (pairs >> 20)) & 0xffU).words);
+      store_low_bytes(to + at, (pairs >> 16) | (pairs >> 20));
     }
   }
 
   KEEL_INLINE void store_scales(std::int64_t row, std::int64_t first, int blocks) const {
     auto* const scales = static_cast<Stored*>(matrix_.scales);
     ScaleGrid const grid = matrix_.grid;
-    if (grid.order == ScaleGrid::Order::by_row) {
-      std::copy_n(scales_, blocks, scales + grid.at(row, first));
-      return;
-    }
     int i = 0;
-    if (grid.order == ScaleGrid::Order::tiled && first % 4 == 0) {
-      for (; i + 4 <= blocks; i += 4) std::copy_n(scales_ + i, 4, scales + grid.at(row, first + i));
+    if (grid.order == ScaleGrid::Order::by_row) {
+      Stored* const to = scales + grid.at(row, first);
+      for (; i + 4 <= blocks; i += 4) std::memcpy(to + i, scales_ + i, 4 * sizeof(Stored));
+    } else if (grid.order == ScaleGrid::Order::tiled && first % 4 == 0) {
+      Stored* const to = scales + grid.at(row, first);
+      for (; i + 4 <= blocks; i += 4) std::memcpy(to + 128 * i, scales_ + i, 4 * sizeof(Stored));
     }
     for (; i < blocks; ++i) scales[grid.at(row, first + i)] = scales_[i];
   }
@@ -245,19 +258,19 @@ struct EncodeTask {
 
   template <InstructionSet A>
   KEEL_INLINE void operator()(A /*set*/) const {
+    constexpr int per_byte = codes_per_byte<typename S::Format>;
     // Where rows are apart in memory, what comes next is some rows further down.
-    std::int64_t const row_bytes = patch.shape.cols * std::int64_t{sizeof(T)};
-    std::int64_t const ahead =
-        patch.shape.rows == 1 || from.stride == patch.shape.cols
-            ? read_ahead_bytes
-            : ceil_div(read_ahead_bytes / 2, row_bytes) * from.stride * std::int64_t{sizeof(T)};
-    RunEncoder<S, T, A> encoder(plan, matrix, ahead);
+    bool const apart = patch.shape.rows > 1 && from.stride != patch.shape.cols;
+    RunEncoder<S, T, A> encoder(
+        plan, matrix,
+        apart ? rows_ahead * from.stride * std::int64_t{sizeof(T)} : read_ahead_bytes);
     for (std::int64_t row = 0; row < patch.shape.rows; ++row) {
+      if (apart) prefetch_row(to.row(row), rows_ahead * to.stride, patch.shape.cols / per_byte);
       encoder.start_row(from.row(row), patch.row + row);
       for (std::int64_t col = 0; col < patch.shape.cols;) {
         int const length = run_length<S>(patch.shape.cols - col);
-        encoder.run(to.row(row) + col / codes_per_byte<typename S::Format>, from.row(row) + col,
-                    length, patch.row + row, patch.col + col);
+        encoder.run(to.row(row) + col / per_byte, from.row(row) + col, length, patch.row + row,
+                    patch.col + col);
         col += length;
       }
     }

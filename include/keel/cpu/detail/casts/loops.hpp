@@ -163,8 +163,7 @@ struct CastLoop<Cpu> {
   static void copy_rows(Strided<std::uint8_t> to, Strided<std::uint8_t const> from,
                         MatrixShape shape) {
     for (std::int64_t row = 0; row < shape.rows; ++row) {
-      for (std::int64_t at = 0; at < shape.cols; at += 64)
-        prefetch(to.row(row), 8 * to.stride + at);
+      prefetch_row(to.row(row), rows_ahead * to.stride, shape.cols);
       std::memcpy(to.row(row), from.row(row), static_cast<std::size_t>(shape.cols));
     }
   }

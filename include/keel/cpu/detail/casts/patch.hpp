@@ -30,6 +30,14 @@ Strided<T> part_of(T* matrix, std::int64_t stride, std::int64_t row, std::int64_
   return {matrix + row * stride + col, stride};
 }
 
+/// How far down a patch prefetches, where its rows are apart in memory.
+inline constexpr std::int64_t rows_ahead = 8;
+
+/// Into the second-level cache, because rows a power of two apart share one set of the first.
+KEEL_INLINE void prefetch_row(void const* row, std::int64_t bytes_ahead, std::int64_t bytes) {
+  for (std::int64_t at = 0; at < bytes; at += 64) prefetch<Cache::second>(row, bytes_ahead + at);
+}
+
 /// A row is cast in runs of up to this many elements, which stay in the first-level cache.
 inline constexpr int longest_run = 1024;
 

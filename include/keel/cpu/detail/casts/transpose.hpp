@@ -1,10 +1,11 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 
-#include <keel/core/quantized.hpp>
+#include <keel/cpu/detail/casts/patch.hpp>
 
 #if defined(__x86_64__) && !defined(__CUDA_ARCH__)
 #include <emmintrin.h>
@@ -95,7 +96,10 @@ void transpose_items(T* to, std::int64_t to_stride, T const* from, std::int64_t 
   constexpr std::int64_t side = ItemRow<sizeof(T)>::items;
   std::int64_t const rows = shape.rows / side * side;
   std::int64_t const cols = shape.cols / side * side;
+  constexpr std::int64_t size = sizeof(T);
   for (std::int64_t row = 0; row < rows; row += side) {
+    for (std::int64_t i = row; i < row + side; ++i)
+      prefetch_row(from + i * from_stride, 2 * rows_ahead * from_stride * size, cols * size);
     for (std::int64_t col = 0; col < cols; col += side)
       transpose_square(to + col * to_stride + row, to_stride, from + row * from_stride + col,
                        from_stride);

@@ -18,6 +18,7 @@ namespace keel::detail {
 /// warns of uninitialised values inside the unmasked intrinsics.
 struct Avx512 {
   static constexpr int width = 16;
+  static constexpr bool stores_low_bytes = true;  ///< `store_codes` takes any words.
   union V {
     __m512_u whole;
     float lane[width];

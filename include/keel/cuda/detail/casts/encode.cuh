@@ -37,6 +37,14 @@ __device__ KEEL_INLINE Lanes<Scalar> scaled_in(PieceOf<T> const& piece, int i, f
   return math::mul(__uint_as_float(bits_in<T>(piece, i)), multiplier);
 }
 
+/// The code that `round` gives its scaled magnitude, with its sign.
+template <SmallFormat F, Element T, std::invocable<Bits<Scalar>> Round>
+__device__ KEEL_INLINE std::uint32_t code_in(PieceOf<T> const& piece, int i, float multiplier,
+                                             Round round) {
+  Bits<Scalar> const bits(scaled_in<T>(piece, i, multiplier));
+  return ((round(bits & magnitude_mask) & (sign_code<F> - 1)) | sign_codes<F>(bits)).words.lane[0];
+}
+
 /// The larger magnitudes of two words' elements, with any sign. A NaN is the largest.
 template <Element T>
 __device__ KEEL_INLINE std::uint32_t larger_in_words(std::uint32_t a, std::uint32_t b) {
@@ -115,8 +123,10 @@ __device__ KEEL_INLINE CodePiece<F> nearest_piece(PieceOf<T> const& piece, float
             "f"(x(i + 6)), "f"(x(i + 7)));
     }
 #else
-    codes =
-        pack_codes<F>([&](int i) { return round_nearest<F>(Lanes<Scalar>(x(i))).words.lane[0]; });
+    codes = pack_codes<F>([&](int i) {
+      return code_in<F, T>(piece, i, multiplier,
+                           [](Bits<Scalar> size) { return round_nearest<F>(size); });
+    });
 #endif
   }
   return codes;
@@ -128,8 +138,9 @@ template <SmallFormat F, Element T>
 __device__ __noinline__ CodePiece<F> stochastic_piece(PieceOf<T> piece, float multiplier,
                                                       std::uint32_t start, std::uint32_t key) {
   return pack_codes<F>([&](int i) {
-    return round_stochastically<F>(scaled_in<T>(piece, i, multiplier), {start, key}, {i})
-        .words.lane[0];
+    return code_in<F, T>(piece, i, multiplier, [&](Bits<Scalar> size) {
+      return round_stochastically<F>(size, {start, key}, {i});
+    });
   });
 }
 

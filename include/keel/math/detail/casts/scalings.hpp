@@ -122,7 +122,7 @@ struct Nvfp4Scaling : ScalingBase<E2m1, 16, std::uint8_t> {
   template <Arithmetic A>
   KEEL_HD KEEL_INLINE static Lanes<A> multiplier(Bits<A> stored, ScaleSettings all) {
     // A block whose scale is zero is multiplied by zero.
-    Lanes<A> const divisor = code_values<E4m3>(stored.at_least(1U));
+    Lanes<A> const divisor = finite_code_values<E4m3>(stored.at_least(1U));
     Bits<A> const keep = Bits<A>(0U) - stored.at_most(1U);
     return (Bits<A>(quotient(Lanes<A>(all.scale), divisor)) & keep).as_floats();
   }
