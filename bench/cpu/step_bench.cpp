@@ -56,6 +56,16 @@ void add_beside_fp32(std::string const& name, State policy, Cpu cpu, std::int64_
   });
 }
 
+/// A step that also writes an fp8 copy, beside one that does not.
+void add_copy(keel::Fp8Copy kind, std::string const& suffix, Cpu cpu, std::int64_t count) {
+  bench::add(std::string("beside_no_copy/") + name_of(kind) + suffix, [=](benchmark::State& state) {
+    bench::CopyingSubject<Cpu> ours(cpu, count, 1, {}, kind);
+    Subject<Cpu> other(cpu, count);
+    double const bytes = (3 + bench::update_bytes<keel::Fp32State>)*static_cast<double>(count);
+    measure_steps(state, {bytes, [&] { ours.step(); }, [&] { other.step(); }}, ours, other);
+  });
+}
+
 struct Model {
   Cpu cpu;
   std::int64_t count;
@@ -124,9 +134,11 @@ int main(int argc, char** argv) {
     std::string const suffix = "/threads:" + std::to_string(threads);
     Cpu const cpu{.threads = threads};
     bench::for_each_storage([&]<keel::StatePolicy State>(std::string const& name, State policy) {
-      add_passes(name, policy, suffix, threads, count);
+      if constexpr (!keel::detail::HasInt8Slots<State>)
+        add_passes(name, policy, suffix, threads, count);
       if (!std::same_as<State, keel::Fp32State>) add_beside_fp32(name + suffix, policy, cpu, count);
     });
+    for (keel::Fp8Copy const kind : bench::copy_kinds) add_copy(kind, suffix, cpu, count);
     if (is_supported(keel::Isa::avx512)) {
       add_steps("avx2_beside_avx512" + suffix, {{threads, keel::Isa::avx2}, count},
                 {{threads, keel::Isa::avx512}, count});

@@ -111,6 +111,12 @@ bool time_step(int rounds, std::int64_t count) {
     report("step, " + name, "copy", beside_copy(bytes + 2, [&] { subject.step(); }));
     applied &= subject.never_skipped();
   });
+  for (keel::Fp8Copy const kind : bench::copy_kinds) {
+    bench::CopyingSubject<keel::Cuda> subject(cuda, count / 32 * 32, 1, {}, kind);
+    report(std::string("step, Fp32State and ") + name_of(kind), "copy",
+           beside_copy(bench::update_bytes<keel::Fp32State> + 3, [&] { subject.step(); }));
+    applied &= subject.never_skipped();
+  }
   bench::for_each_storage([&]<keel::StatePolicy State>(std::string const& name, State state) {
     constexpr std::int64_t tensors = 64;  // Of an odd size, so that seven in eight are unaligned.
     Subject<keel::Cuda, State> subject(cuda, tensors * (count / tensors | 1), tensors, state);

@@ -112,6 +112,7 @@ class StepKernels {
     segment.weight_type = keel::DType::bf16;
     segment.master = arrays.master;
     std::ranges::copy(arrays.slots, segment.slots);
+    std::ranges::copy(arrays.slot_scales, segment.slot_scales);
     return segment;
   }
 

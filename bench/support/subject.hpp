@@ -14,15 +14,16 @@ namespace bench {
 
 /// bf16 tensors of equal size, end to end, under AdamW with scaling and clipping.
 template <keel::Backend B, keel::StatePolicy State = keel::Fp32State,
-          keel::OverflowDetector Detector = keel::NonFinite>
+          keel::OverflowDetector Detector = keel::NonFinite, std::same_as<keel::Fp8>... Fp8>
 class Subject {
  public:
-  Subject(B backend, std::int64_t count, std::int64_t tensors = 1, State state = {})
+  Subject(B backend, std::int64_t count, std::int64_t tensors = 1, State state = {},
+          keel::Fp8Copy copy = {})
       : backend_(backend),
         count_(count),
         weights_(random_array(1)),
         grads_(random_array(2)),
-        opt_(backend, parameters(tensors), keel::DynamicScale{.cap = 65536}, state) {}
+        opt_(backend, parameters(tensors, copy), keel::DynamicScale{.cap = 65536}, state) {}
 
   void step() { opt_.step_async(2); }
 
@@ -80,11 +81,12 @@ class Subject {
     return memory;
   }
 
-  [[nodiscard]] keel::Parameters<bfloat16> parameters(std::int64_t tensors) const {
+  [[nodiscard]] keel::Parameters<bfloat16> parameters(std::int64_t tensors,
+                                                      keel::Fp8Copy copy) const {
     keel::Parameters<bfloat16> params;
     std::int64_t const each = count_ / tensors;
     for (std::int64_t i = 0; i < tensors; ++i)
-      params.add(std::to_string(i), weights() + i * each, grads() + i * each, each);
+      params.add(std::to_string(i), weights() + i * each, grads() + i * each, each, {.fp8 = copy});
     return params;
   }
 
@@ -92,9 +94,16 @@ class Subject {
   std::int64_t count_;
   Buffer weights_;
   Buffer grads_;
-  keel::Optimizer<B, bfloat16, keel::AdamW, keel::DynamicScale, keel::ClipNorm, Detector, State>
+  keel::Optimizer<B, bfloat16, keel::AdamW, keel::DynamicScale, keel::ClipNorm, Detector, State,
+                  Fp8...>
       opt_;
   Arrays<State> arrays_ = arrays_of<State>(opt_, weights(), grads(), count_);
 };
+
+/// One whose update also writes an fp8 copy.
+template <keel::Backend B, keel::StatePolicy State = keel::Fp32State>
+using CopyingSubject = Subject<B, State, keel::NonFinite, keel::Fp8>;
+
+inline constexpr keel::Fp8Copy copy_kinds[] = {keel::Fp8Copy::per_tensor, keel::Fp8Copy::mxfp8};
 
 }  // namespace bench

@@ -24,17 +24,19 @@ struct Filled : keel::detail::Buffer<keel::Cuda> {
   T* at(std::size_t index) const { return static_cast<T*>(data()) + index; }
 };
 
-template <keel::Element T, keel::StatePolicy State>
+template <keel::Element T, keel::StatePolicy State, keel::Fp8Copy Copy = keel::Fp8Copy::none,
+          std::same_as<keel::Fp8>... Fp8>
 int profile(std::size_t tensors, std::size_t count, bool zero_grads) {
   Filled<T> const weights(tensors * count, 1);
   Filled<T> const grads(tensors * count, 0.5);
   Filled<float> const loss(1, 2);
   keel::Parameters<T> params;
   for (std::size_t i = 0; i < tensors; ++i)
-    params.add(std::to_string(i), weights.at(i * count), grads.at(i * count), count);
+    params.add(std::to_string(i), weights.at(i * count), grads.at(i * count), count, {.fp8 = Copy});
   keel::Optimizer opt{cuda,
                       params,
                       State{},
+                      Fp8{}...,
                       keel::DynamicScale{},
                       keel::ClipNorm{},
                       keel::CosineDecay{.total = 10},
@@ -59,5 +61,10 @@ int main(int argc, char** argv) {
   auto run = profile<keel::half, keel::Fp32State>;
   if (state == "remainder") run = profile<keel::bfloat16, keel::RemainderState>;
   if (state == "stochastic") run = profile<keel::bfloat16, keel::StochasticState>;
+  if (state == "int8") run = profile<keel::bfloat16, keel::Int8State>;
+  if (state == "stochastic_int8") run = profile<keel::bfloat16, keel::StochasticInt8State>;
+  if (state == "fp8")
+    run = profile<keel::half, keel::Fp32State, keel::Fp8Copy::per_tensor, keel::Fp8>;
+  if (state == "mxfp8") run = profile<keel::half, keel::Fp32State, keel::Fp8Copy::mxfp8, keel::Fp8>;
   return run(std::stoul(argv[2]), std::stoul(argv[3]), argv[4][0] == '1');
 }
