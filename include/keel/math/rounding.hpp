@@ -90,7 +90,28 @@ struct RoundingRng {
   [[nodiscard]] KEEL_HD KEEL_INLINE typename A::W add_to(typename A::W sum, Access<A> io) const {
     std::uint32_t const first = start + static_cast<std::uint32_t>(io.index);
     return generator == RandomBits::hash ? add_hash<A>(sum, first, io.set.offsets())
-                                         : add_quadratic<A>(sum, first, io.set.offsets());
+                                         : A::wrap_add(sum, A::shift_right(quadratic(io), 16));
+  }
+
+  /// That generator's words, whose upper bits are the ones to use.
+  ///
+  /// x is uniform whatever the key, so x * x + key is exactly uniform too. Two elements' results
+  /// differ by their distance times 2x and a constant, which scatters the upper bits.
+  KEEL_DETAIL_ANY_SPACE
+  template <InstructionSet A, std::same_as<typename A::W> W = typename A::W>
+  [[nodiscard]] KEEL_HD KEEL_INLINE W quadratic(Access<A> io) const {
+    std::uint32_t const first = start + static_cast<std::uint32_t>(io.index);
+    std::uint32_t const slope = key | 1U;
+    W x = A::wrap_add(A::splat_word(first * slope),
+                      A::wrap_mul(io.set.offsets(), A::splat_word(slope)));
+    x = A::wrap_add(A::wrap_mul(x, x), A::splat_word(key));
+    // The lower bits repeat too soon to serve the slots, which take steps of a congruential
+    // generator instead.
+    std::uint32_t factor = 1;
+    KEEL_DETAIL_UNROLL
+    for (int i = 0; i < max_slots; ++i) factor *= i < array ? 0x915f77f5U : 1U;
+    if (array > 0) x = A::wrap_mul(x, A::splat_word(factor));
+    return x;
   }
 
  private:
@@ -111,23 +132,6 @@ struct RoundingRng {
       if (shift > 0) x = A::shift_right(x, shift);
       return A::wrap_add(sum, shift == 16 ? x : A::bit_and(x, A::splat_word(0xffff)));
     }
-  }
-
-  /// x is uniform whatever the key, so x * x + key is exactly uniform too. Two elements' results
-  /// differ by their distance times 2x and a constant, which scatters the upper bits.
-  KEEL_DETAIL_ANY_SPACE
-  template <InstructionSet A, std::same_as<typename A::W> W>
-  [[nodiscard]] KEEL_HD KEEL_INLINE W add_quadratic(W sum, std::uint32_t first, W offsets) const {
-    std::uint32_t const slope = key | 1U;
-    W x = A::wrap_add(A::splat_word(first * slope), A::wrap_mul(offsets, A::splat_word(slope)));
-    x = A::wrap_add(A::wrap_mul(x, x), A::splat_word(key));
-    // The lower bits repeat too soon to serve the slots, which take steps of a congruential
-    // generator instead.
-    std::uint32_t factor = 1;
-    KEEL_DETAIL_UNROLL
-    for (int i = 0; i < max_slots; ++i) factor *= i < array ? 0x915f77f5U : 1U;
-    if (array > 0) x = A::wrap_mul(x, A::splat_word(factor));
-    return A::wrap_add(sum, A::shift_right(x, 16));
   }
 };
 

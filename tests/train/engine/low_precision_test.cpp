@@ -65,7 +65,7 @@ class NarrowRun {
       }
       keel::StepReport const report = engine_.step();
       reports_ += keel::detail::concat(name_of(report.cause), " ", report.tensor, " ",
-                                       report.fp8_share, "; ");
+                                       keel::detail::brief(report.fp8_share), "; ");
     }
     return *this;
   }
@@ -155,7 +155,7 @@ NarrowView narrow_alone(int steps) {
 
 void check_narrow_strategies(int world) {
   NarrowView const alone = narrow_alone(4);
-  REQUIRE(alone.reports == "none  0; none  0; fp8_saturation x 0.3333333134651184; none  0; ");
+  REQUIRE(alone.reports == "none  0; none  0; fp8_saturation x 0.3333; none  0; ");
   REQUIRE(alone.copies[2] == CopyBytes::of(alone.arrays[6], 0));
   REQUIRE(alone.copies[0] == CopyBytes::of(alone.arrays[0], alone.copies[0].scale));
   for (keel::Sharding const& sharding : strategies()) {
@@ -184,11 +184,11 @@ TEST_CASE("a run with 8-bit state and fp8 resumes bit for bit on other ranks") {
   for (auto const& [before, after] : {std::pair(1, 1), std::pair(3, 2)}) {
     Folder const folder;
     on_ranks(before, [&](Rank& rank) {
-      return keel::Checkpointer(folder.path()).save(NarrowRun(rank, {}).train(3).engine()).step;
+      return keel::Checkpoints(folder.path()).save(NarrowRun(rank, {}).train(3).engine()).step;
     });
     CHECK(straight == narrow_view(after, [&](Rank& rank) {
             NarrowRun run(rank, {3, keel::Reduction::ordered, true});
-            static_cast<void>(keel::Checkpointer(folder.path()).resume(run.engine()));
+            static_cast<void>(keel::Checkpoints(folder.path()).resume(run.engine()));
             return run.train(2).view();
           }));
   }
@@ -223,19 +223,18 @@ TEST_CASE("checkpoints convert between 8-bit state and fp32 state") {
   auto const [saved, widened, trained, narrowed] = on_ranks(1, [&](Rank& rank) {
     std::array<Slots, 4> seen;
     NarrowRun run(rank, {});
-    keel::Checkpointer(narrow.path()).save(run.train(2).engine());
+    keel::Checkpoints(narrow.path()).save(run.train(2).engine());
     seen[0] = slots(run.engine());
     auto engine = plain(rank);
-    static_cast<void>(keel::Checkpointer(narrow.path()).resume(engine, {.allow_unused = true}));
+    static_cast<void>(keel::Checkpoints(narrow.path()).resume(engine, {.allow_unused = true}));
     seen[1] = slots(engine);
     auto const pass = engine.begin(engine.micro_batches()[0], 1);
     rank.write(pass.grad<half>("one"), random_values<half>(9001, 1, 100));
     pass.finish(1);
     engine.step();
     seen[2] = slots(engine);
-    keel::Checkpointer(wide.path()).save(engine);
-    static_cast<void>(
-        keel::Checkpointer(wide.path()).resume(run.engine(), {.allow_missing = true}));
+    keel::Checkpoints(wide.path()).save(engine);
+    static_cast<void>(keel::Checkpoints(wide.path()).resume(run.engine(), {.allow_missing = true}));
     seen[3] = slots(run.engine());
     return seen;
   })[0];

@@ -142,7 +142,7 @@ TEST_CASE("a rollback brings back the scales, their histories and the copies") {
   keel::StepReport const report = run.opt.step(not_a_number());
   REQUIRE((report.action == keel::Action::roll_back && report.restored_step == 2));
   CHECK(run.scale(run.x) == 32);
-  CHECK(tensor_state(run.opt) == then);
+  CHECK((tensor_state(run.opt) == then));
 }
 
 #if defined(__CUDACC__)

@@ -43,7 +43,7 @@ void check_int8_paths(State state) {
     }
     REQUIRE(opt.updates() == 3);
     if (first.empty()) first = tensor_state(opt);
-    CHECK(tensor_state(opt) == first);
+    CHECK((tensor_state(opt) == first));
   }
 }
 

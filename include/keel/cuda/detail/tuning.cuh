@@ -86,6 +86,15 @@ struct TunedUpdate {
   }
 };
 
+/// An update that also writes an fp8 copy needs more registers.
+struct TunedCopyingUpdate {
+  KEEL_HD static constexpr ElementwiseTuning on(int architecture) {
+    ElementwiseTuning tuning = TunedUpdate::on(architecture);
+    tuning.warps_per_sm = 16;
+    return tuning;
+  }
+};
+
 /// Casts and sums, whose results are soon read again. A sum looks for its peak afresh in each warp,
 /// so it is cut no finer than fills the device.
 struct TunedTransfer {

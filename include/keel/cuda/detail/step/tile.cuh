@@ -119,14 +119,16 @@ struct AlignedTile : TileArithmetic {
 
   template <std::unsigned_integral Word>
   [[nodiscard]] __device__ KEEL_INLINE W load_by_block(Word const* row) const {
-    return fill_lanes<W>([&](int i) { return row[block_of(i)]; });
+    std::uint32_t const first = __ldca(row + block_of(0));
+    std::uint32_t const second = Run == width ? first : __ldca(row + block_of(Run));
+    return fill_lanes<W>([&](int i) { return i < Run ? first : second; });
   }
 
   template <std::unsigned_integral Word>
   __device__ KEEL_INLINE void store_by_block(Word* row, W x) const {
     if (lane_id() % block_lanes<Run> != 0) return;
     KEEL_DETAIL_UNROLL
-    for (int i = 0; i < width; i += Run) row[block_of(i)] = static_cast<Word>(x.lane[i]);
+    for (int i = 0; i < width; i += Run) __stwb(row + block_of(i), static_cast<Word>(x.lane[i]));
   }
 
  private:

@@ -50,39 +50,38 @@ struct PolicySlots {
 /// only shorten a step; any other slot spends a bit on its sign, and becomes 0.
 struct Int8Code {
   static constexpr std::uint8_t level_shift = 20;
-  static constexpr std::uint32_t largest_level = (infinity_bits >> level_shift) - 1;
 
   bool second_moment;
 
-  /// One of a value's two neighbours, so that the mean is the value.
+  /// A word whose level is one of a value's two neighbours, so that the mean is the value.
   KEEL_DETAIL_ANY_SPACE
   template <InstructionSet A>
-  KEEL_HD KEEL_INLINE static Bits<A> level(Access<A> io, Lanes<A> x, RoundingRng rng) {
-    Bits<A> const size = (Bits<A>(x) & magnitude_mask) >> (level_shift - 16);
-    return Bits<A>(rng.add_to(size.words, io)) >> 16;
+  KEEL_HD KEEL_INLINE static Bits<A> round(Access<A> io, Lanes<A> x, RoundingRng rng) {
+    return (Bits<A>(x) & magnitude_mask) + (Bits<A>(rng.quadratic(io)) >> (32 - level_shift));
   }
 
-  /// The nearest. A finite value stays finite, and a NaN a NaN.
-  static Bits<Scalar> nearest_level(float x) {
+  /// One whose level is the nearest. A finite value stays finite, and a NaN a NaN.
+  static Bits<Scalar> round(float x) {
     std::uint32_t const size = magnitude_bits(x);
-    if (size >= infinity_bits) return largest_level + (size > infinity_bits ? 5 : 1);
-    return least(round_shift(size, level_shift), +largest_level);
+    if (size >= infinity_bits) return size > infinity_bits ? 0x7fc00000U : size;
+    return least(round_shift(size, level_shift) << level_shift, infinity_bits - 1);
   }
 
   template <InstructionSet A>
   [[nodiscard]] KEEL_HD KEEL_INLINE Bits<A> scale(Bits<A> largest) const {
-    return (largest - (second_moment ? 255U : 127U)).at_least(0U);
+    return ((largest >> level_shift) - (second_moment ? 255U : 127U)).at_least(0U);
   }
 
   template <InstructionSet A>
-  [[nodiscard]] KEEL_HD KEEL_INLINE Bits<A> encode(Lanes<A> x, Bits<A> level, Bits<A> scale) const {
-    Bits<A> const code = (level - scale).at_least(0U);
+  [[nodiscard]] KEEL_HD KEEL_INLINE Bits<A> encode(Lanes<A> x, Bits<A> rounded,
+                                                   Bits<A> scale) const {
+    Bits<A> const code = (rounded - (scale << level_shift)).at_least(0U) >> level_shift;
     return second_moment ? code : code | ((Bits<A>(x) >> 24) & 0x80U);
   }
 
   template <InstructionSet A>
   [[nodiscard]] KEEL_HD KEEL_INLINE Lanes<A> decode(Bits<A> code, Bits<A> scale) const {
-    if (second_moment) return ((code + scale) << level_shift).as_floats();
+    if (second_moment) return ((code << level_shift) + (scale << level_shift)).as_floats();
     // No level reaches 2^11, so the minimum changes only a zero.
     Bits<A> const size = code & 0x7fU;
     Bits<A> const bits = (size + scale).at_most(size << 11) << level_shift;
@@ -137,9 +136,9 @@ struct Int8Slots {
   /// For whole blocks.
   template <InstructionSet A>
   KEEL_HD KEEL_INLINE void store(Access<A> io, int slot, Lanes<A> value, RoundingRng rng) const {
-    Bits<A> const level = Int8Code::level(io, value, rng);
-    Bits<A> const scale = code(slot).scale(io.block_largest(level));
-    io.store_codes(arrays[slot], code(slot).encode(value, level, scale));
+    Bits<A> const rounded = Int8Code::round(io, value, rng);
+    Bits<A> const scale = code(slot).scale(io.block_largest(rounded));
+    io.store_codes(arrays[slot], code(slot).encode(value, rounded, scale));
     io.store_by_block(scales[slot], scale);
   }
 };

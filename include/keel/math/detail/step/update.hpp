@@ -152,8 +152,8 @@ struct UpdateBody {
     requires HasInt8Slots<State>
   {
     RoundingRng const bits{rng.start, rng.key, State::generator};
-    auto const level = [&](Access<Scalar> io, Lanes<Scalar> value, int slot) {
-      return Int8Code::level(io, value, bits.for_array(1 + slot));
+    auto const rounded = [&](Access<Scalar> io, Lanes<Scalar> value, int slot) {
+      return Int8Code::round(io, value, bits.for_array(1 + slot));
     };
     Bits<Scalar> scales[slot_count] = {};
     bool sound = true;
@@ -161,7 +161,7 @@ struct UpdateBody {
       auto const next = apply_rule<true>(io);
       sound &= !rejects(io, next, summary);
       for_each_slot([&](int i) {
-        scales[i] = scales[i].at_least(Slots::code(i).scale(level(io, next.slots[i], i)));
+        scales[i] = scales[i].at_least(Slots::code(i).scale(rounded(io, next.slots[i], i)));
       });
     }
     for (Access<Scalar> io{first}; io.index != first + count; ++io.index) {
@@ -170,8 +170,9 @@ struct UpdateBody {
       if (!sound) continue;
       store_weight(io, next.weight, saturate(next.weight, summary), bits);
       for_each_slot([&](int i) {
-        io.store_codes(slots.arrays[i], Slots::code(i).encode(
-                                            next.slots[i], level(io, next.slots[i], i), scales[i]));
+        io.store_codes(
+            slots.arrays[i],
+            Slots::code(i).encode(next.slots[i], rounded(io, next.slots[i], i), scales[i]));
       });
     }
     if (sound)

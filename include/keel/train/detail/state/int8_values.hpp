@@ -38,13 +38,12 @@ class Int8Values {
     std::ranges::fill(scales_, 0);
     for (std::size_t i = 0; i < all.size(); ++i) {
       std::uint16_t& scale = scales_[i / block_size];
-      auto const own = code_.scale(Int8Code::nearest_level(all[i])).words.lane[0];
+      auto const own = code_.scale(Int8Code::round(all[i])).words.lane[0];
       scale = greatest(scale, static_cast<std::uint16_t>(own));
     }
     for (Access<Scalar> io{0}; float const value : all) {
-      io.store_codes(codes_.data(),
-                     code_.encode(Lanes<Scalar>(value), Int8Code::nearest_level(value),
-                                  io.load_by_block(scales_.data())));
+      io.store_codes(codes_.data(), code_.encode(Lanes<Scalar>(value), Int8Code::round(value),
+                                                 io.load_by_block(scales_.data())));
       ++io.index;
     }
     memory.upload(stored_codes_, codes_.data(), codes_.size());

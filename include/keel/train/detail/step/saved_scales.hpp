@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -58,6 +60,7 @@ void load_histories(M const& memory, ScaleTable const& table, TensorList const& 
   std::vector<std::uint32_t> const present =
       fetch(memory, table.histories, table.weights * table.policy.history);
   std::vector<TensorScale> scales(size);
+  std::ranges::fill(std::as_writable_bytes(std::span(scales)), std::byte{});  // Padding too.
   std::vector<std::uint32_t> largest(size);
   ScaleTable const host{{scales.data()}, largest.data(), histories.data(),
                         table.size,      table.weights,  table.policy};
