@@ -16,8 +16,10 @@ endfunction()
 
 keel_benchmark(cpu_bench cpu/step_bench.cpp)
 keel_benchmark(cpu_layer_bench cpu/layer_bench.cpp)
+keel_benchmark(cpu_cast_bench cpu/cast_bench.cpp)
 keel_bridge(cpu_steps peers/cpu_steps.cpp)
 keel_bridge(cpu_layers peers/cpu_layers.cpp)
+keel_bridge(cpu_casts peers/cpu_casts.cpp)
 
 if(TARGET keel::mpi)
   keel_benchmark(engine_bench cpu/engine_bench.cpp keel::mpi)
@@ -33,6 +35,7 @@ endif()
 
 if(TARGET keel::cuda)
   keel_program(cuda_bench cuda/quick.cu)
+  keel_program(cuda_cast_bench cuda/casts.cu)
   keel_benchmark(cuda_layer_bench cuda/layer_bench.cu)
   keel_bridge(cuda_steps cuda/quick.cu keel::cuda CUDA::cudart)
 endif()

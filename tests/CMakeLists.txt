@@ -43,6 +43,7 @@ set(ops_cases ops/cast_test.cpp ops/accumulate_test.cpp ops/grad_stats_test.cpp 
   ops/state_test.cpp ops/alignment_test.cpp)
 set(layer_cases
   ops/softmax_test.cpp ops/norm_test.cpp ops/cross_entropy_test.cpp ops/layer_bits_test.cpp)
+set(cast_cases ops/quantize_test.cpp ops/format_audit_test.cpp)
 set(train_cases
   train/step/reference_test.cpp train/step/skip_test.cpp train/step/scale_test.cpp train/step/tensors_test.cpp
   train/step/rate_test.cpp train/step/memory_test.cpp train/step/own_policy_test.cpp train/step/large_test.cpp
@@ -86,18 +87,20 @@ if(TARGET keel::mpi)
   set_tests_properties("mpi:past 2^31 bytes" PROPERTIES LABELS large)
 endif()
 
-keel_suite(fast_math train/step/fast_math_test.cpp)
+keel_unity(fast_math_files fast_math.cpp train/step/fast_math_test.cpp ops/cast_fast_math_test.cpp)
+keel_suite(fast_math ${fast_math_files})
 target_compile_options(fast_math_tests PRIVATE -ffast-math)
 target_link_options(fast_math_tests PRIVATE -ffast-math)
 
 if(TARGET keel::cuda)
   # One file, because nvcc parses the headers three times for each.
   keel_unity(cuda_files device.cu ${ops_cases} ${train_cases} ${layer_cases}
-    cuda/graph_test.cu cuda/partition_test.cu cuda/pointer_test.cu cuda/layer_traffic_test.cu)
+    cuda/graph_test.cu cuda/partition_test.cu cuda/pointer_test.cu cuda/layer_traffic_test.cu
+    ${cast_cases} cuda/cast_device_test.cu)
   keel_suite(cuda ${cuda_files})
 
   keel_unity(cuda_fast_math_files fast_math.cu train/step/fast_math_test.cpp cuda/same_bits_test.cu
-    cuda/arithmetic_test.cu)
+    cuda/arithmetic_test.cu ops/cast_fast_math_test.cpp)
   keel_suite(cuda_fast_math ${cuda_fast_math_files})
   # It holds the device against the CPU's kernels as users build them.
   target_compile_options(cuda_fast_math_tests PRIVATE --use_fast_math -Xcompiler=-O1)
@@ -127,6 +130,9 @@ endif()
 
 keel_unity(layer_files layer.cpp ${layer_cases})
 keel_suite(layer ${layer_files})
+
+keel_unity(cast_files cast.cpp ${cast_cases} core/small_float_test.cpp)
+keel_suite(cast ${cast_files})
 
 keel_suite(safetensors io/safetensors/safetensors_test.cpp)
 target_link_libraries(safetensors_tests PRIVATE keel::safetensors)

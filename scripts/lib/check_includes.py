@@ -25,6 +25,8 @@ FOREIGN = r"mpi\.h|nccl\.h|xxhash\.h|nlohmann/|torch/|ATen/|c10/"
 UMBRELLAS = {
     "keel/keel.hpp": FOREIGN + "|cuda|cub/|thrust/|nvtx",
     "keel/layers.hpp": FOREIGN + "|cuda|cub/|thrust/|nvtx",
+    "keel/quantize.hpp": FOREIGN + "|cuda|cub/|thrust/|nvtx",
+    "keel/quantize.cuh": FOREIGN,
     "keel/keel.cuh": FOREIGN,
     "keel/optimizer.cuh": FOREIGN + "|keel/train/engine",
     "keel/cuda_optimizer.cuh": FOREIGN + "|keel/train/engine|intrin|arm_neon|cub/",

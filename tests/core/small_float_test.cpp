@@ -16,9 +16,11 @@ float value_of_code(unsigned code) {
 template <class T>
 unsigned nearest_by_search(float x) {
   unsigned code = 0;
-  for (; code < std::numeric_limits<T>::max().bits; ++code) {
-    float const middle = (value_of_code<T>(code) + value_of_code<T>(code + 1)) / 2;
-    if (std::abs(x) < middle || (std::abs(x) == middle && code % 2 == 0)) break;
+  for (unsigned high = std::numeric_limits<T>::max().bits; code < high;) {
+    unsigned const tried = (code + high) / 2;
+    float const middle = (value_of_code<T>(tried) + value_of_code<T>(tried + 1)) / 2;
+    bool const enough = std::abs(x) < middle || (std::abs(x) == middle && tried % 2 == 0);
+    enough ? high = tried : code = tried + 1;
   }
   return code | (std::signbit(x) ? 1U << T::format::sign_place : 0U);
 }

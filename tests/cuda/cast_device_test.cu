@@ -1,4 +1,7 @@
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wunused-parameter"
 #include <cuda_fp4.h>
+#pragma GCC diagnostic pop
 #include <cuda_fp8.h>
 #include <nvtx3/nvToolsExt.h>
 

@@ -119,11 +119,13 @@ __device__ KEEL_INLINE void quantize_tile(CastPlan<T> const& plan, CastTile tile
   PieceOf<T> pieces[held_pieces];
   PiecePlaces const at = tile.places(plan.straight.shape);
   load_pieces(pieces, plan.from, plan.straight.shape.cols, at);
+  CodeStores<pack_bytes> const store(plan.straight.codes, plan.straight.row_bytes, at);
   CastPiece<pack_bytes> codes[held_pieces];
 #pragma unroll
-  for (int k = 0; k < held_pieces; ++k)
+  for (int k = 0; k < held_pieces; ++k) {
     codes[k] = encode(pieces[k], piece_index(plan.straight.shape, at, k)).codes;
-  if (plan.straight.codes != nullptr) store_codes(plan.straight, at, codes);
+    if (plan.straight.codes != nullptr) store(k, codes[k]);
+  }
   if (plan.transposed.codes == nullptr) return;
   transpose_tile(codes);
   store_codes(plan.transposed, tile.transposed().places(plan.transposed.shape), codes);
