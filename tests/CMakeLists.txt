@@ -107,7 +107,7 @@ if(TARGET keel::cuda)
 
   keel_program(step_traffic cuda/step_traffic.cu)
   keel_unoptimised(step_traffic)
-  foreach(kernels IN ITEMS step layers)
+  foreach(kernels IN ITEMS step layers casts)
     add_test(NAME "kernels: registers and spills of the ${kernels}"
       COMMAND python3 -B "${CMAKE_CURRENT_SOURCE_DIR}/cuda/check_kernels.py" ${kernels} "${CMAKE_CUDA_COMPILER}")
   endforeach()

@@ -1,6 +1,6 @@
 """Holds the compiled kernels against their limits: registers, spills, loads and instructions.
 
-Usage: check_kernels.py step|layers NVCC
+Usage: check_kernels.py step|layers|casts NVCC
        check_kernels.py instructions NVCC NVDISASM
 """
 
@@ -89,6 +89,20 @@ def check_layers(folder, nvcc):
     assert max(most.values()) <= LAYER_REGISTERS
 
 
+def check_casts(folder, nvcc):
+    """An SM has 65,536 registers, and a block of 256 threads has a tile's loads in flight."""
+    ptx = to_ptx(nvcc, HERE / "cast_kernels.cu", folder, "sm_90")
+    registers = assemble(nvcc, ptx, "sm_90")[1]
+    bodies = dict(re.findall(r"\.entry (\w+)\((.*?)\n}\n", ptx.read_text(), re.DOTALL))
+    names = [name for name in bodies if re.search("quantize_kernel|tensor_scale_kernel", name)]
+    assert len(names) == 5, names
+    for name in names:
+        loads = loads_in_flight(bodies[name])
+        kilobytes = 65536 // (256 * registers[name]) * 256 * loads * 16 // 1024
+        print(f"{name}: {registers[name]} registers, {loads} loads, {kilobytes} KB in flight an SM")
+        assert kilobytes >= 96
+
+
 def hot_loops(kernel):
     """AdamW's loops over aligned tiles, by the bytes that they move and the generator they use."""
     found = {}
@@ -123,6 +137,11 @@ def check_instructions(folder, nvcc, nvdisasm):
 
 
 if __name__ == "__main__":
-    checks = {"step": check_step, "layers": check_layers, "instructions": check_instructions}
+    checks = {
+        "step": check_step,
+        "layers": check_layers,
+        "casts": check_casts,
+        "instructions": check_instructions,
+    }
     with tempfile.TemporaryDirectory() as temporary:
         checks[sys.argv[1]](temporary, *(Path(tool).resolve() for tool in sys.argv[2:]))

@@ -92,19 +92,11 @@ __device__ KEEL_INLINE int count_non_zero_codes(CodePiece<F> const& codes) {
   return __popc(flags);
 }
 
-/// `code(i)` of each element.
-template <SmallFormat F, std::invocable<int> Code>
-__device__ KEEL_INLINE CodePiece<F> pack_codes(Code code) {
-  constexpr int bits = F::sign_place + 1;
-  CodePiece<F> codes{};
-#pragma unroll
-  for (int i = 0; i < piece_size; ++i) codes.word[i * bits / 32] += code(i) << (i * bits % 32);
-  return codes;
-}
-
 template <SmallFormat F, Element T>
 __device__ KEEL_INLINE CodePiece<F> nearest_piece(PieceOf<T> const& piece, float multiplier) {
-  auto const x = [&](int i) { return scaled_in<T>(piece, i, multiplier).floats.lane[0]; };
+  [[maybe_unused]] auto const x = [&](int i) {
+    return scaled_in<T>(piece, i, multiplier).floats.lane[0];
+  };
   CodePiece<F> codes{};
   if constexpr (codes_per_byte<F> == 1) {
 #pragma unroll
@@ -123,10 +115,10 @@ __device__ KEEL_INLINE CodePiece<F> nearest_piece(PieceOf<T> const& piece, float
             "f"(x(i + 6)), "f"(x(i + 7)));
     }
 #else
-    codes = pack_codes<F>([&](int i) {
-      return code_in<F, T>(piece, i, multiplier,
-                           [](Bits<Scalar> size) { return round_nearest<F>(size); });
-    });
+    auto const round = [](Bits<Scalar> size) { return round_nearest<F>(size); };
+#pragma unroll
+    for (int i = 0; i < piece_size; ++i)
+      codes.word[i / 8] += code_in<F, T>(piece, i, multiplier, round) << (i % 8 * 4);
 #endif
   }
   return codes;
@@ -137,11 +129,27 @@ __device__ KEEL_INLINE CodePiece<F> nearest_piece(PieceOf<T> const& piece, float
 template <SmallFormat F, Element T>
 __device__ __noinline__ CodePiece<F> stochastic_piece(PieceOf<T> piece, float multiplier,
                                                       std::uint32_t start, std::uint32_t key) {
-  return pack_codes<F>([&](int i) {
-    return code_in<F, T>(piece, i, multiplier, [&](Bits<Scalar> size) {
-      return round_stochastically<F>(size, {start, key}, {i});
-    });
-  });
+  constexpr int size = 4 * codes_per_byte<F>;
+  constexpr int used = size * sizeof(T) / 4;
+  CodePiece<F> codes{};
+  // A word at a time, with the rest moved up, because all 16 hashes at once would spill.
+#pragma unroll 1
+  for (int first = 0; first < piece_size; first += size) {
+    std::uint32_t word = 0;
+#pragma unroll
+    for (int i = 0; i < size; ++i) {
+      auto const round = [&](Bits<Scalar> x) {
+        return round_stochastically<F>(x, {start, key}, {first + i});
+      };
+      word += code_in<F, T>(piece, i, multiplier, round) << (i * 32 / size);
+    }
+#pragma unroll
+    for (int i = used; i < piece.words; ++i) piece.word[i - used] = piece.word[i];
+#pragma unroll
+    for (int i = 1; i < codes.words; ++i) codes.word[i - 1] = codes.word[i];
+    codes.word[codes.words - 1] = word;
+  }
+  return codes;
 }
 
 template <Element T>
