@@ -43,7 +43,6 @@ set(ops_cases ops/cast_test.cpp ops/accumulate_test.cpp ops/grad_stats_test.cpp 
   ops/state_test.cpp ops/alignment_test.cpp)
 set(layer_cases
   ops/softmax_test.cpp ops/norm_test.cpp ops/cross_entropy_test.cpp ops/layer_bits_test.cpp)
-set(cast_cases ops/quantize_test.cpp ops/format_audit_test.cpp)
 set(train_cases
   train/step/reference_test.cpp train/step/skip_test.cpp train/step/scale_test.cpp train/step/tensors_test.cpp
   train/step/rate_test.cpp train/step/memory_test.cpp train/step/own_policy_test.cpp train/step/large_test.cpp
@@ -96,7 +95,7 @@ if(TARGET keel::cuda)
   # One file, because nvcc parses the headers three times for each.
   keel_unity(cuda_files device.cu ${ops_cases} ${train_cases} ${layer_cases}
     cuda/graph_test.cu cuda/partition_test.cu cuda/pointer_test.cu cuda/layer_traffic_test.cu
-    ${cast_cases} cuda/cast_device_test.cu)
+    ops/quantize_test.cpp cuda/cast_device_test.cu)
   keel_suite(cuda ${cuda_files})
 
   keel_unity(cuda_fast_math_files fast_math.cu train/step/fast_math_test.cpp cuda/same_bits_test.cu
@@ -131,7 +130,8 @@ endif()
 keel_unity(layer_files layer.cpp ${layer_cases})
 keel_suite(layer ${layer_files})
 
-keel_unity(cast_files cast.cpp ${cast_cases} core/small_float_test.cpp)
+keel_unity(cast_files cast.cpp ops/quantize_test.cpp ops/format_audit_test.cpp
+  core/small_float_test.cpp)
 keel_suite(cast ${cast_files})
 
 keel_suite(safetensors io/safetensors/safetensors_test.cpp)

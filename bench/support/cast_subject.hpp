@@ -66,8 +66,12 @@ class CastSubject {
 
   /// All that the cases have written, counts included.
   [[nodiscard]] std::vector<std::uint8_t> bits() const {
-    return keel::detail::fetch(device_, part<std::uint8_t>(0),
-                               static_cast<std::int64_t>(results_.bytes()));
+    auto all = keel::detail::fetch(device_, part<std::uint8_t>(0),
+                                   static_cast<std::int64_t>(results_.bytes()));
+    // A `TensorScale`'s padding may hold anything.
+    for (std::size_t i = 0; i < 2 * sizeof(keel::TensorScale); ++i)
+      if (i % alignof(keel::TensorScale) >= sizeof(float)) all[6 * room_ + i] = 0;
+    return all;
   }
 
   /// Each inverse follows the cast whose result it reads.

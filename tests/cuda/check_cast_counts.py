@@ -23,15 +23,19 @@ CASTS = {
 }
 
 
+# Scales that are read more than once, in bytes for each element. For two copies, each tile of 128
+# columns raises its rows' scales and later reads them. An inverse reads an fp32 scale for each 64.
+SCALES_AGAIN = {"rows 2": 2 * 2 * 4 / 128, "rows inverse": 4 / 64, "blocks inverse": 4 / 128}
+
+
 def check(name, counts, read, written, passes):
-    reads = counts["global_bytes_read"] / (read * ELEMENTS)
+    reads = (counts["global_bytes_read"] / ELEMENTS - SCALES_AGAIN.get(name, 0)) / read
     writes = counts["global_bytes_written"] / (written * ELEMENTS)
     print(
         f"{name:16} input read {reads:.2f} times, output written {writes:.2f} times, "
         f"{counts['thread_instructions'] / ELEMENTS:5.1f} instructions an element"
     )
-    # Rows' scales are the most that comes on top, as a warp reads one for each 128 bytes or fewer.
-    assert passes <= reads <= passes + (0.2 if "inverse" in name else 0.05), reads
+    assert passes <= reads <= passes + 0.02, reads
     assert 1 <= writes <= 1.05, writes
     assert counts["launches"] == passes, counts["launches"]
     assert counts["host_syncs"] == 0, counts["host_syncs"]

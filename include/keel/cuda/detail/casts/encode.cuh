@@ -32,17 +32,27 @@ __device__ KEEL_INLINE std::uint32_t bits_in(PieceOf<T> const& piece, int i) {
   }
 }
 
+/// Its magnitude times `multiplier`.
 template <Element T>
-__device__ KEEL_INLINE Lanes<Scalar> scaled_in(PieceOf<T> const& piece, int i, float multiplier) {
-  return math::mul(__uint_as_float(bits_in<T>(piece, i)), multiplier);
+__device__ KEEL_INLINE Bits<Scalar> scaled_size(PieceOf<T> const& piece, int i, float multiplier) {
+  float size;  // In assembly, so that it becomes a mere modifier of the product, and never flushes.
+  asm("abs.f32 %0, %1;" : "=f"(size) : "f"(__uint_as_float(bits_in<T>(piece, i))));
+  return __float_as_uint(math::mul(size, multiplier));
 }
 
-/// The code that `round` gives its scaled magnitude, with its sign.
-template <SmallFormat F, Element T, std::invocable<Bits<Scalar>> Round>
-__device__ KEEL_INLINE std::uint32_t code_in(PieceOf<T> const& piece, int i, float multiplier,
-                                             Round round) {
-  Bits<Scalar> const bits(scaled_in<T>(piece, i, multiplier));
-  return ((round(bits & magnitude_mask) & (sign_code<F> - 1)) | sign_codes<F>(bits)).words.lane[0];
+/// The signs of a word of codes, whose first element is `first`.
+template <SmallFormat F, Element T>
+__device__ KEEL_INLINE std::uint32_t sign_word(PieceOf<T> const& piece, int first) {
+  constexpr int size = sizeof(T);
+  constexpr int step = codes_per_byte<F>;
+  auto const two = [&](int a, int b) {
+    return __byte_perm(piece.word[a * size / 4], piece.word[b * size / 4],
+                       (a * size + size - 1) % 4 | (4 + (b * size + size - 1) % 4) << 4);
+  };
+  auto const four = [&](int i) {
+    return __byte_perm(two(i, i + step), two(i + 2 * step, i + 3 * step), 0x5410) & 0x80808080U;
+  };
+  return step == 1 ? four(first) : four(first) >> 4 | four(first + 1);
 }
 
 /// The larger magnitudes of two words' elements, with any sign. A NaN is the largest.
@@ -95,7 +105,7 @@ __device__ KEEL_INLINE int count_non_zero_codes(CodePiece<F> const& codes) {
 template <SmallFormat F, Element T>
 __device__ KEEL_INLINE CodePiece<F> nearest_piece(PieceOf<T> const& piece, float multiplier) {
   [[maybe_unused]] auto const x = [&](int i) {
-    return scaled_in<T>(piece, i, multiplier).floats.lane[0];
+    return math::mul(__uint_as_float(bits_in<T>(piece, i)), multiplier);
   };
   CodePiece<F> codes{};
   if constexpr (codes_per_byte<F> == 1) {
@@ -115,10 +125,12 @@ __device__ KEEL_INLINE CodePiece<F> nearest_piece(PieceOf<T> const& piece, float
             "f"(x(i + 6)), "f"(x(i + 7)));
     }
 #else
-    auto const round = [](Bits<Scalar> size) { return round_nearest<F>(size); };
 #pragma unroll
-    for (int i = 0; i < piece_size; ++i)
-      codes.word[i / 8] += code_in<F, T>(piece, i, multiplier, round) << (i % 8 * 4);
+    for (int i = 0; i < piece_size; ++i) {
+      if (i % 8 == 0) codes.word[i / 8] = sign_word<F, T>(piece, i);
+      Bits<Scalar> const code = round_nearest<F>(scaled_size<T>(piece, i, multiplier)) - whole_bits;
+      codes.word[i / 8] += code.words.lane[0] << (i % 8 * 4);
+    }
 #endif
   }
   return codes;
@@ -135,13 +147,12 @@ __device__ __noinline__ CodePiece<F> stochastic_piece(PieceOf<T> piece, float mu
   // A word at a time, with the rest moved up, because all 16 hashes at once would spill.
 #pragma unroll 1
   for (int first = 0; first < piece_size; first += size) {
-    std::uint32_t word = 0;
+    std::uint32_t word = sign_word<F, T>(piece, 0);
 #pragma unroll
     for (int i = 0; i < size; ++i) {
-      auto const round = [&](Bits<Scalar> x) {
-        return round_stochastically<F>(x, {start, key}, {first + i});
-      };
-      word += code_in<F, T>(piece, i, multiplier, round) << (i * 32 / size);
+      Bits<Scalar> const code =
+          round_stochastically<F>(scaled_size<T>(piece, i, multiplier), {start, key}, {first + i});
+      word += code.words.lane[0] << (i * 32 / size);
     }
 #pragma unroll
     for (int i = used; i < piece.words; ++i) piece.word[i - used] = piece.word[i];
@@ -185,7 +196,7 @@ __device__ __noinline__ std::uint32_t count_too_large(PieceOf<T> piece, float mu
   for (int i = 0; i < piece_size; ++i) {
     if ((bits_in<T>(piece, i) & magnitude_mask) >= infinity_bits) {
       counts += 1;
-    } else if (magnitude_bits(scaled_in<T>(piece, i, multiplier).floats.lane[0]) > F::last_finite) {
+    } else if (scaled_size<T>(piece, i, multiplier).words.lane[0] > F::last_finite) {
       counts += 1U << 16;
     }
   }

@@ -26,6 +26,9 @@ KEEL_HD KEEL_INLINE Bits<A> times(Bits<A> x, std::uint32_t factor) {
   return Bits<A>(A::wrap_mul(x.words, A::splat_word(factor)));
 }
 
+/// 2^23. A sum with it is rounded to an integer, which its low bits then hold.
+inline constexpr std::uint32_t whole_bits = (127U + 23) << 23;
+
 // These take the bits of magnitudes, and saturate what is too large. The code is the lowest byte of
 // the result, which has no sign yet.
 
@@ -35,11 +38,12 @@ template <SmallFormat F, Arithmetic A>
 KEEL_HD KEEL_INLINE Bits<A> round_nearest(Bits<A> size) {
   if constexpr (std::same_as<F, E2m1>) {
     // Its values lie on three lines, with steps of 1/2, 1 and 2, and the least count is the code.
+    // The result is `whole_bits` more than that.
     constexpr float whole = 0x1p23F;
     Bits<A> const halves(math::fma(size.as_floats(), 2.0F, Lanes<A>(whole)));
     Bits<A> const ones(size.as_floats() + (whole + 2));
     Bits<A> const twos(math::fma(size.as_floats(), 0.5F, Lanes<A>(whole + 4)));
-    return halves.at_most(ones).at_most(twos).at_most(((127U + 23) << 23) + F::largest_code);
+    return halves.at_most(ones).at_most(twos).at_most(whole_bits + F::largest_code);
   } else {
     constexpr std::uint32_t lowest = F::smallest_normal >> 23;
     constexpr std::uint32_t binade = 1U << F::fraction_bits;
