@@ -56,7 +56,7 @@ struct CopyWriter {
     Lanes<Scalar> multiplier = scale;
     if (block_scales != nullptr) {
       std::uint32_t amax = 0;
-      for (Access<Scalar> io{first}; io.index < first + length; ++io.index) {
+      for (Access<Scalar> io{first}; io.index != first + length; ++io.index) {
         std::uint32_t const size = magnitude_bits(load(io).floats.lane[0]);
         if (size < infinity_bits) amax = greatest(amax, size);
       }
@@ -66,7 +66,7 @@ struct CopyWriter {
     }
     CastTally tally{};
     std::uint64_t non_finite = 0;
-    for (Access<Scalar> io{first}; io.index < first + length; ++io.index) {
+    for (Access<Scalar> io{first}; io.index != first + length; ++io.index) {
       Lanes<Scalar> const x = load(io);
       if (math::is_finite(x.floats.lane[0])) {
         count(Bits(x) & magnitude_mask, Bits(x * multiplier) & magnitude_mask, tally);

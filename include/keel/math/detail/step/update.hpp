@@ -157,14 +157,14 @@ struct UpdateBody {
     };
     Bits<Scalar> scales[slot_count] = {};
     bool sound = true;
-    for (Access<Scalar> io{first}; io.index < first + count; ++io.index) {
+    for (Access<Scalar> io{first}; io.index != first + count; ++io.index) {
       auto const next = apply_rule<true>(io);
       sound &= !rejects(io, next, summary);
       for_each_slot([&](int i) {
         scales[i] = scales[i].at_least(Slots::code(i).scale(level(io, next.slots[i], i)));
       });
     }
-    for (Access<Scalar> io{first}; io.index < first + count; ++io.index) {
+    for (Access<Scalar> io{first}; io.index != first + count; ++io.index) {
       auto const next = apply_rule<true>(io);
       if (zero_grads) io.store_zeros(grads);
       if (!sound) continue;
