@@ -82,10 +82,7 @@ class Backward {
               T const* input) const {
     machine_.for_each(layer.outputs,
                       ColumnSums<float, T>{pass.grad(layer.bias), dy, rows_, layer.outputs});
-    machine_.multiply(Product{layer.inputs, layer.outputs, rows_, true}, input, dy,
-                      pass.grad(layer.weight));
-    machine_.multiply(Product{rows_, layer.inputs, layer.outputs, false, true}, dy,
-                      pass.weights(layer.weight), dinput);
+    f_.products.backward(pass, layer, dinput, dy, input, rows_);
   }
 
   /// From `dnarrow_` into the residual stream's gradient.

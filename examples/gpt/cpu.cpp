@@ -39,6 +39,12 @@ class Blas : public examples::CpuMachine {
     }
   }
 
+  /// Nor has it one in fp8.
+  template <keel::Fp8Type A, keel::Fp8Type B>
+  void multiply(Fp8Matrix<A> a, Fp8Matrix<B> b, keel::bfloat16* c) {
+    multiply(Product{a.rows, b.rows, a.cols, false, true}, widened(a, a_), widened(b, b_), c);
+  }
+
  private:
   static constexpr int tile = 512;
 
@@ -55,6 +61,13 @@ class Blas : public examples::CpuMachine {
       keel::cast(backend(), room(scratch, count), values, count);
       return scratch.data();
     }
+  }
+
+  template <keel::Fp8Type Code>
+  static float const* widened(Fp8Matrix<Code> matrix, std::vector<float>& scratch) {
+    keel::dequantize(backend(), room(scratch, std::int64_t{matrix.rows} * matrix.cols),
+                     keel::TensorFp8{matrix.codes, matrix.scale}, {matrix.rows, matrix.cols});
+    return scratch.data();
   }
 
   static void multiply_tiles(Product p, float const* a, float const* b, float* c) {

@@ -1,14 +1,17 @@
-// The CUDA back end: matrix products from cuBLAS, and ranks over NCCL.
+// The CUDA back end: matrix products from cuBLAS and cuBLASLt, and ranks over NCCL.
 
 #include <cublas_v2.h>
 
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
 #include <keel/layers.cuh>
+#include <keel/quantize.cuh>
 
 #include "../common/cuda_machine.cuh"
+#include "cublaslt.hpp"
 #include "decode.hpp"
 #include "precision.hpp"
 #include "train.hpp"
@@ -22,7 +25,8 @@ namespace {
 
 class Cublas : public examples::CudaMachine {
  public:
-  Cublas() {
+  explicit Cublas(ModelOptions const& model) {
+    if (model.fp8_copy() == keel::Fp8Copy::per_tensor) fp8_.emplace(backend().stream);
     cublasHandle_t handle = nullptr;
     check(cublasCreate(&handle));
     handle_.reset(handle);
@@ -42,6 +46,11 @@ class Cublas : public examples::CudaMachine {
                                      CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
   }
 
+  template <keel::Fp8Type A, keel::Fp8Type B>
+  void multiply(Fp8Matrix<A> a, Fp8Matrix<B> b, keel::bfloat16* c) {
+    fp8_.value().multiply(a, b, c);
+  }
+
  private:
   template <keel::Element T>
   static cudaDataType type() {
@@ -55,13 +64,14 @@ class Cublas : public examples::CudaMachine {
   }
 
   std::unique_ptr<cublasContext, decltype(&cublasDestroy)> handle_{nullptr, cublasDestroy};
+  std::optional<CublasLt> fp8_;
 };
 
 }  // namespace
 
 int train_on_cuda(TrainOptions const& options) {
   auto const run = [&](keel::RankGroup auto const& comm) {
-    Cublas machine;
+    Cublas machine(options.model);
     return with_precision(options.model.precision,
                           [&]<keel::Element T>(T /*tag*/) { train<T>(machine, comm, options); });
   };
@@ -78,7 +88,7 @@ int train_on_cuda(TrainOptions const& options) {
 
 int generate_on_cuda(GenerateOptions const& options) {
   if (int const status = examples::use_device()) return status;
-  Cublas machine;
+  Cublas machine(options.model);
   return with_precision(options.model.precision,
                         [&]<keel::Element T>(T /*tag*/) { decode<T>(machine, options); });
 }

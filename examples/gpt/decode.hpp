@@ -41,7 +41,8 @@ void decode(M& machine, GenerateOptions const& options) {
                              " positions, but the model has " + std::to_string(config.positions));
   }
   Weights<T> weights(options.model, true);
-  Engine<decltype(machine.backend()), T> engine{machine.backend(), weights.params, no_recovery};
+  PlainEngine<decltype(machine.backend()), T> engine{machine.backend(), weights.params,
+                                                     no_recovery};
   engine.initialize([&](keel::TensorInit const& tensor) { weights.fill(tensor); });
   Forward<T, M> forward(machine, config, weights, samples, room, false);
   auto* const logits = zeros<float>(machine, {samples, config.vocabulary});

@@ -145,7 +145,13 @@ std::vector<Tokens> read_token_lines(std::string const& path, int vocabulary) {
 void read_weights(std::string const& path, std::string_view name,
                   std::vector<std::int64_t> const& shape, std::span<float> values) {
   keel::SafetensorsFile const file(path);
-  file.read(stored_name(file, name), values.data(), shape);
+  std::string const stored = stored_name(file, name);
+  for (char const* const suffix : {"_scale", "_scale_inv"}) {
+    if (file.find(stored + suffix) == nullptr) continue;
+    throw std::runtime_error("'" + path + "' has " + stored + suffix +
+                             ", but --weights takes no quantized model");
+  }
+  file.read(stored, values.data(), shape);
 }
 
 }  // namespace gpt

@@ -17,10 +17,10 @@ inline constexpr examples::Flag model_flags[] = {
     {"--heads", "N", "(4, or width / 64 with --weights)"},
     {"--vocabulary", "N", "of a new model (256)"},
     {"--positions", "N", "of a new model (64)"},
-    {"--precision", "fp16|bf16|fp32", "(fp16)"},
     {"--device", "cpu|cuda", "(cpu)"},
     {"--seed", "S", "(1)"}};
 
+/// Also reads --precision, whose choices are each program's own.
 ModelOptions model_options(examples::Flags const& flags);
 
 /// The lines of a file of token ids: decimal numbers, between spaces, commas or brackets. A list in

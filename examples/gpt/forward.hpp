@@ -3,35 +3,13 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <initializer_list>
-#include <stdexcept>
 #include <vector>
 
 #include <keel/layers.hpp>
 
-#include "../common/machine.hpp"
-#include "kernels.hpp"
-#include "weights.hpp"
+#include "linear.hpp"
 
 namespace gpt {
-
-/// A machine that also multiplies matrices.
-template <class M>
-concept Machine = examples::Machine<M> && requires(M machine, float* matrix) {
-  machine.multiply(Product{}, matrix, matrix, matrix);
-};
-
-/// Zeroed memory for as many values as the product of `sizes`, which kernels index with `int`.
-template <std::copyable T, Machine M>
-T* zeros(M& machine, std::initializer_list<int> sizes) {
-  std::int64_t count = 1;
-  for (int const size : sizes) {
-    count *= size;
-    if (count > INT32_MAX)
-      throw std::runtime_error("an activation has over 2^31 values; use a smaller batch");
-  }
-  return machine.hold(std::vector<T>(static_cast<std::size_t>(count)));
-}
 
 /// GPT-2's forward pass. Activations are `T`, but for the residual stream and the logits, which are
 /// fp32.
@@ -67,6 +45,7 @@ class Forward {
   keel::NormMoments* output_moments;
   T* normed;
   T* branch;  ///< Scratch as wide as any layer's output but the MLP's.
+  LinearProducts<T, M> products;
 
   /// For up to `batch` samples of `room` tokens. Unless `training`, blocks share all but their
   /// caches.
@@ -80,6 +59,7 @@ class Forward {
         output_moments(zeros<keel::NormMoments>(on, {batch, room})),
         normed(zeros<T>(on, {batch, room, sizes.width})),
         branch(zeros<T>(on, {batch, room, 3, sizes.width})),
+        products(on, weights.copy, batch * room, sizes.width),
         positions_(zeros<std::int32_t>(on, {batch, room})) {
     auto const rows = [&](int widths = 1) {
       return zeros<T>(on, {batch, room, widths, sizes.width});
@@ -117,12 +97,12 @@ class Forward {
       auto const unit = pass.forward(block.unit);
 
       normalise(pass, block.attention_norm, s.attention_in, s.input, s.attention_moments, rows);
-      project(pass, block.qkv, branch, s.attention_in, rows);
+      products.forward(pass, block.qkv, branch, s.attention_in, rows);
       attend(s, pass.weights(block.qkv.bias), shape, mask);
       add_branch(pass, block.attention_out, s.middle, s.input, s.attended, rows);
 
       normalise(pass, block.mlp_norm, s.mlp_in, s.middle, s.mlp_moments, rows);
-      project(pass, block.up, s.hidden, s.mlp_in, rows);
+      products.forward(pass, block.up, s.hidden, s.mlp_in, rows);
       machine.for_each(
           rows * block.up.outputs,
           Gelu<T>{s.activated, s.hidden, pass.weights(block.up.bias), block.up.outputs});
@@ -145,14 +125,9 @@ class Forward {
                      {rows, config.width}, eps, {.moments = kept});
   }
 
-  /// Without the bias, which the next kernel adds.
-  void project(keel::Pass const& pass, Linear<T> const& layer, T* y, T const* x, int rows) const {
-    machine.multiply(Product{rows, layer.outputs, layer.inputs}, x, pass.weights(layer.weight), y);
-  }
-
   void add_branch(keel::Pass const& pass, Linear<T> const& layer, float* y, float const* x,
                   T const* input, int rows) const {
-    project(pass, layer, branch, input, rows);
+    products.forward(pass, layer, branch, input, rows);
     machine.for_each(rows * config.width,
                      AddBranch<T>{y, x, branch, pass.weights(layer.bias), config.width});
   }

@@ -8,6 +8,7 @@ constexpr char const* summary =
     "Continues prompts greedily, as one left-padded batch: generate --weights FILE --tokens FILE";
 constexpr examples::Flag own_flags[] = {
     {"--tokens", "FILE", "one prompt a line, as decimal token ids; the output has the same form"},
+    {"--precision", "fp16|bf16|fp32", "(fp16)"},
     {"--new-tokens", "N", "(20)"},
     {"--logits", "FILE", "also write each step's logits, as fp32 {steps, prompts, vocabulary}"}};
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include <keel/core/element.hpp>
+#include <keel/core/scaling.hpp>
 
 // The model's own small kernels, each a function of one output index. None uses atomics, so all
 // repeat.
@@ -20,6 +21,15 @@ struct Product {
   int stride_a = 0;
   int stride_b = 0;
   float alpha = 1;
+};
+
+/// A row-major matrix of fp8 codes under one scale.
+template <keel::Fp8Type Code>
+struct Fp8Matrix {
+  Code const* codes;
+  keel::TensorScale const* scale;
+  int rows;
+  int cols;
 };
 
 template <keel::Element T>

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include <keel/core/parameters.hpp>
 #include <keel/policy/any.hpp>
 
 // What the programs hand to a back end, each of which is compiled apart.
@@ -29,6 +30,11 @@ struct ModelOptions {
   std::string precision;
   bool cuda = false;
   int seed = 1;
+
+  [[nodiscard]] keel::Fp8Copy fp8_copy() const {
+    if (precision == "fp8") return keel::Fp8Copy::per_tensor;
+    return precision == "mxfp8" ? keel::Fp8Copy::mxfp8 : keel::Fp8Copy::none;
+  }
 };
 
 struct TrainOptions {

@@ -52,7 +52,7 @@ void apply_config(std::string const& path, examples::Flags const& flags, TrainOp
                              ", but train_gpt is built only for AdamW");
   }
   options.rule = *rule;
-  options.model.precision = name_of(config.precision);
+  if (!flags.has("--precision")) options.model.precision = name_of(config.precision);
   options.scale = config.scale;
   options.clip = config.clip;
   options.schedule = config.schedule;
@@ -91,6 +91,37 @@ keel::AnySchedule schedule_of(examples::Flags const& flags, std::int64_t steps) 
       .warmup = steps / 10, .total = std::max<std::int64_t>(steps, 1), .floor = 0.1, .start = 0.1};
 }
 
+void check_state(TrainOptions const& options) {
+  bool const int8 = options.state == "int8";
+  if (options.state == "fp32" || options.model.precision == "bf16" ||
+      (int8 && options.model.fp8_copy() != keel::Fp8Copy::none))
+    return;
+  throw std::runtime_error("--state " + options.state + " needs --precision " +
+                           (int8 ? "bf16, fp8 or mxfp8" : "bf16") + ", not " +
+                           options.model.precision);
+}
+
+/// Refuses sizes that the fp8 formats or products cannot have, and says which products will run.
+void check_fp8(TrainOptions& options) {
+  ModelOptions const& model = options.model;
+  auto const require = [&](std::string const& flag, int value, int multiple, char const* reason) {
+    if (value % multiple == 0) return;
+    throw std::runtime_error(flag + " is " + std::to_string(value) + ", but --precision " +
+                             model.precision + " needs a multiple of " + std::to_string(multiple) +
+                             ' ' + reason);
+  };
+  if (model.fp8_copy() == keel::Fp8Copy::mxfp8) {
+    require("--width", model.config.width, 32, "for its blocks");
+    options.notes.emplace_back("the casts to MXFP8 are real, but the products are widened");
+  } else if (model.fp8_copy() == keel::Fp8Copy::per_tensor && model.cuda) {
+    require("--width", model.config.width, 16, "for cuBLASLt");
+    // A weight's gradient is a sum over tokens, and a short micro-batch may have one sample.
+    require("--sequence", options.sequence, 16, "for cuBLASLt");
+  } else if (model.fp8_copy() == keel::Fp8Copy::per_tensor) {
+    options.notes.emplace_back("the casts to fp8 are real, but the CPU's products are widened");
+  }
+}
+
 }  // namespace
 
 void read_policies(examples::Flags const& flags, TrainOptions& options) {
@@ -115,10 +146,8 @@ void read_policies(examples::Flags const& flags, TrainOptions& options) {
       throw std::runtime_error("--random-bits needs --state stochastic, not " + options.state);
     options.random_bits = keel::RandomBits::quadratic;
   }
-  if (options.state != "fp32" && options.model.precision != "bf16") {
-    throw std::runtime_error("--state " + options.state + " needs --precision bf16, not " +
-                             options.model.precision);
-  }
+  check_state(options);
+  check_fp8(options);
   options.batch.micro = std::min(options.batch.micro, options.batch.samples);
   if (!config || flags.has("--schedule")) options.schedule = schedule_of(flags, options.steps);
   bool const asked = flags.has("--scale") || flags.has("--initial-scale");

@@ -14,8 +14,9 @@ namespace gpt {
 
 /// Runs this rank's passes of one update. Sample s is the tokens from s * sequence on, and its
 /// targets are one further.
-template <keel::Element T, Machine M, keel::Backend B, keel::StatePolicy State>
-void run_passes(Engine<B, T, State>& engine, Backward<T, M>& model, TrainOptions const& options) {
+template <keel::Element T, Machine M, keel::Backend B, class... Storage>
+void run_passes(Engine<B, T, Storage...>& engine, Backward<T, M>& model,
+                TrainOptions const& options) {
   for (keel::MicroBatch const& batch : engine.micro_batches()) {
     Tokens inputs;
     Tokens targets;
@@ -29,8 +30,9 @@ void run_passes(Engine<B, T, State>& engine, Backward<T, M>& model, TrainOptions
   }
 }
 
-template <keel::Element T, Machine M, keel::Backend B, keel::StatePolicy State>
-void run_steps(Engine<B, T, State>& engine, Backward<T, M>& model, TrainOptions const& options) {
+template <keel::Element T, Machine M, keel::Backend B, class... Storage>
+void run_steps(Engine<B, T, Storage...>& engine, Backward<T, M>& model,
+               TrainOptions const& options) {
   std::optional<Progress> progress;
   if (engine.rank() == 0) progress.emplace(options, engine.attempts());
   std::int64_t const last = std::min(options.steps, options.stop_after);
@@ -59,8 +61,8 @@ void run_steps(Engine<B, T, State>& engine, Backward<T, M>& model, TrainOptions 
                 options.steps);
 }
 
-template <keel::Element T, Machine M, keel::RankGroup Comm, keel::StatePolicy State>
-void train_with(M& machine, Comm const& comm, State state, TrainOptions const& options) {
+template <keel::Element T, Machine M, keel::RankGroup Comm, class... Storage>
+void train_with(M& machine, Comm const& comm, TrainOptions const& options, Storage... storage) {
   auto const micro = static_cast<int>(options.batch.micro);
   Weights<T> weights(options.model, false);
   Forward<T, M> forward(machine, options.model.config, weights, micro, options.sequence, true);
@@ -69,9 +71,9 @@ void train_with(M& machine, Comm const& comm, State state, TrainOptions const& o
   // Divergence is always reported, but only --recover skips a finite step or goes back.
   keel::SpikeGuard spikes;
   if (!options.recover) spikes.warmup = std::numeric_limits<std::int64_t>::max();
-  Engine<decltype(machine.backend()), T, State> engine{
+  Engine<decltype(machine.backend()), T, Storage...> engine{
       machine.backend(), weights.params,     comm,
-      options.sharding,  options.rule,       state,
+      options.sharding,  options.rule,       storage...,
       options.scale,     options.schedule,   options.clip,
       options.batch,     Guards{spikes, {}}, options.recover ? keel::Recovery{} : no_recovery};
 
@@ -89,16 +91,20 @@ void train_with(M& machine, Comm const& comm, State state, TrainOptions const& o
   if (engine.rank() == 0) std::printf("weights %016" PRIx64 "\n", digest);
 }
 
+/// Each list of policies is an engine to compile, so plain bf16 shares those that have `Fp8`.
 template <keel::Element T, Machine M, keel::RankGroup Comm>
 void train(M& machine, Comm const& comm, TrainOptions const& options) {
-  if constexpr (std::same_as<T, keel::bfloat16>) {
-    if (options.state == "remainder")
-      return train_with<T>(machine, comm, keel::RemainderState{}, options);
-    if (options.state == "stochastic")
-      return train_with<T>(machine, comm, keel::StochasticState{.generator = options.random_bits},
-                           options);
+  if constexpr (!std::same_as<T, keel::bfloat16>) {
+    train_with<T>(machine, comm, options);
+  } else if (options.state == "remainder") {
+    train_with<T>(machine, comm, options, keel::RemainderState{});
+  } else if (options.state == "stochastic") {
+    train_with<T>(machine, comm, options, keel::StochasticState{.generator = options.random_bits});
+  } else if (options.state == "int8") {
+    train_with<T>(machine, comm, options, keel::Int8State{}, keel::Fp8{});
+  } else {
+    train_with<T>(machine, comm, options, keel::Fp8{});
   }
-  train_with<T>(machine, comm, keel::Fp32State{}, options);
 }
 
 }  // namespace gpt

@@ -21,7 +21,11 @@ constexpr examples::Flag own_flags[] = {
     {"--global-batch", "B", "samples an update, on all ranks together (16)"},
     {"--micro-batch", "b", "samples a pass (2)"},
     {"--in-order", "", "do not shuffle the samples"},
-    {"--state", "fp32|remainder|stochastic", "the optimizer's storage; the last two need bf16"},
+    {"--precision", "fp16|bf16|fp32|fp8|mxfp8",
+     "(fp16) fp8 is bf16 with the blocks' linear layers in fp8; mxfp8 casts their operands to "
+     "MXFP8, but widens them again for the products"},
+    {"--state", "fp32|remainder|stochastic|int8",
+     "the optimizer's storage; the last three need bf16, but int8 also serves fp8 and mxfp8"},
     {"--random-bits", "hash|quadratic", "stochastic rounding's generator; quadratic is faster"},
     {"--scale", "headroom|dynamic", "how the loss is scaled, by default in fp16 only"},
     {"--initial-scale", "X", "(4096)"},

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cmath>
+#include <concepts>
 #include <random>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include <keel/keel.hpp>
@@ -23,6 +25,8 @@ struct Linear {
   int outputs;
   keel::Param<T> weight;
   keel::Param<float> bias;
+  keel::ScaleId<keel::e4m3> input_scale = {};  ///< Of x, with --precision fp8,
+  keel::ScaleId<keel::e5m2> grad_scale = {};   ///< and of y's gradient.
 };
 
 template <keel::Element T>
@@ -41,6 +45,7 @@ struct Block {
 template <keel::Element T>
 class Weights {
  public:
+  keel::Fp8Copy copy;  ///< What the update also writes of the blocks' matrices.
   keel::Parameters<T> params;
   keel::Param<T> tokens;
   keel::Param<T> positions;
@@ -48,7 +53,10 @@ class Weights {
   Norm final_norm;
 
   Weights(ModelOptions const& options, bool frozen)
-      : options_(options), frozen_(frozen), generator_(static_cast<unsigned>(options.seed)) {
+      : copy(options.fp8_copy()),
+        options_(options),
+        frozen_(frozen),
+        generator_(static_cast<unsigned>(options.seed)) {
     int const width = options.config.width;
     tokens = params.declare("wte.weight", {options.config.padded_vocabulary(), width},
                             {.frozen = frozen});
@@ -95,9 +103,15 @@ class Weights {
             vector(name + ".bias", options_.config.width)};
   }
   Linear<T> linear(std::string const& name, int inputs, int outputs) {
-    return {inputs, outputs,
-            params.declare(name + ".weight", {inputs, outputs}, {.frozen = frozen_, .unit = unit_}),
-            vector(name + ".bias", outputs)};
+    Linear<T> layer{inputs, outputs,
+                    params.declare(name + ".weight", {inputs, outputs},
+                                   {.frozen = frozen_, .unit = unit_, .fp8 = copy}),
+                    vector(name + ".bias", outputs)};
+    if (copy == keel::Fp8Copy::per_tensor) {
+      layer.input_scale = params.template declare_scale<keel::e4m3>(name + ".input");
+      layer.grad_scale = params.template declare_scale<keel::e5m2>(name + ".output_grad");
+    }
+    return layer;
   }
 
   ModelOptions options_;
@@ -111,8 +125,13 @@ using Guards = keel::AnyOf<keel::SpikeGuard, keel::DivergenceGuard>;
 inline constexpr keel::Recovery no_recovery{{.budget = 0}, {.budget = 0}};
 
 /// The one engine type for each back end, precision and storage: other flags reach it as data.
-template <keel::Backend B, keel::Element T, keel::StatePolicy State = keel::Fp32State>
+template <keel::Backend B, keel::Element T, class... Storage>
 using Engine = keel::Engine<B, T, keel::AdamW, keel::AnyScale, keel::AnySchedule, keel::AnyClip,
-                            Guards, keel::Recovery, State>;
+                            Guards, keel::Recovery, Storage...>;
+
+/// The one with fp32 state, which `generate` shares with training.
+template <keel::Backend B, keel::Element T>
+using PlainEngine =
+    std::conditional_t<std::same_as<T, keel::bfloat16>, Engine<B, T, keel::Fp8>, Engine<B, T>>;
 
 }  // namespace gpt

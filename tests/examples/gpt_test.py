@@ -16,6 +16,8 @@ ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = Path(sys.argv[1])
 ENGLISH = ROOT / "tests/data/english.txt"
 TINY = ["--layers", 1, "--width", 16, "--heads", 2, "--sequence", 8, "--global-batch", 3]
+# The least that fp8 products and MXFP8's blocks take. It follows TINY, and the last flag counts.
+EIGHT_BITS = ["--width", 32, "--sequence", 16]
 
 
 def run(program, *arguments, status=0):
@@ -66,6 +68,34 @@ def learns_with_each_storage(folder):
     assert "needs --precision bf16, not fp16" in error, error
 
 
+def records(log: Path) -> list[dict]:
+    return [json.loads(line) for line in log.read_text().splitlines()]
+
+
+def learns_in_eight_bits(folder: Path) -> None:
+    flags = [*TINY, *EIGHT_BITS, "--steps", 100, "--lr", 0.003, "--precision"]
+    full = losses(folder, *flags, "bf16")
+    assert sum(full[-20:]) / 20 < full[0] * 2 / 3, full
+    for recipe in (["fp8"], ["mxfp8"], ["bf16", "--state", "int8"], ["fp8", "--state", "int8"]):
+        curve = losses(folder, *flags, *recipe)
+        assert curve != full and abs(sum(curve[-20:]) / sum(full[-20:]) - 1) < 0.015, recipe
+        skipped = [step["cause"] for step in records(folder / "log.jsonl") if not step["applied"]]
+        assert len(skipped) <= 5 and all(cause.startswith("fp8_") for cause in skipped), skipped
+    assert "products are widened" in run("train_gpt", "--text", ENGLISH, *flags, "mxfp8")
+
+
+def fp8_gradients_follow_bf16(folder: Path) -> None:
+    """Large weights, so that a product's wrong orientation or scale shows at once."""
+    flags = ["--weights", small_gpt2(folder), "--sequence", 16, "--global-batch", 3]
+    flags += ["--steps", 3, "--lr", 0, "--precision"]
+    ends = {}
+    for precision in ("bf16", "fp8", "mxfp8"):
+        losses(folder, *flags, precision)
+        ends[precision] = last = records(folder / "log.jsonl")[-1]
+        assert abs(last["loss"] / ends["bf16"]["loss"] - 1) < 0.01, ends
+        assert abs(last["grad_norm"] / ends["bf16"]["grad_norm"] - 1) < 0.05, ends
+
+
 def follows_pytorch(folder):
     flags = ["--weights", small_gpt2(folder), "--sequence", 16, "--global-batch", 3, "--in-order"]
     flags += ["--steps", 4, "--lr", 0.01, "--schedule", "constant", "--precision", "fp32"]
@@ -96,7 +126,12 @@ def names_bad_input(folder):
         (["--tokens", write(folder, "words", "1 2\n3 x4")], "line 2"),
         (["--tokens", write(folder, "high", "1 300")], "token 300"),
         ([], "--text"),
-        ([*text, "--precision", "fp8"], "'fp8'"),
+        ([*text, "--precision", "fp4"], "'fp4'"),
+        ([*text, "--state", "int8"], "needs --precision bf16, fp8 or mxfp8, not fp16"),
+        ([*text, "--precision", "fp8", "--state", "remainder"], "needs --precision bf16, not fp8"),
+        ([*text, "--precision", "mxfp8", "--width", 48], "--width is 48"),
+        ([*text, "--precision", "fp8", "--device", "cuda", "--width", 24], "--width is 24"),
+        ([*text, "--precision", "fp8", "--device", "cuda", "--sequence", 20], "--sequence is 20"),
         ([*text, "--lr", "fast"], "'fast'"),
         ([*text, "--lr", "-1"], "-1"),
         ([*text, "--heads", 5], "--heads is 5"),
@@ -173,6 +208,15 @@ def cuda_learns_with_each_storage(folder):
         device = losses(folder, *flags, *state, "--device", "cuda")
         assert sum(device[-5:]) / 5 < 0.8 * device[0], device
         assert distance(device, losses(folder, *flags, *state)) < 1e-2
+
+
+def cuda_learns_in_eight_bits(folder: Path) -> None:
+    flags = [*TINY, *EIGHT_BITS, "--steps", 6, "--lr", 0.01, "--precision"]
+    for recipe in (["fp8", "--zero", 3], ["mxfp8", "--state", "int8"]):
+        device = losses(folder, *flags, *recipe, "--device", "cuda")
+        gap = distance(device, losses(folder, *flags, *recipe))
+        print(f"{recipe[0]}: losses differ by at most {gap:.1e}")
+        assert device[-1] < 0.9 * device[0] and gap < 2e-2, device
 
 
 def cuda_follows_the_cpu(folder):

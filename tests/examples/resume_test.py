@@ -3,7 +3,6 @@
 Usage: resume_test.py FOLDER_OF_PROGRAMS CASE
 """
 
-import json
 import os
 import shutil
 import signal
@@ -13,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from gpt_test import ENGLISH, PROGRAMS, ROOT, TINY, run, write
+from gpt_test import EIGHT_BITS, ENGLISH, PROGRAMS, ROOT, TINY, records, run, write
 
 MODEL = ["--text", ENGLISH, *TINY, "--micro-batch", 1]
 
@@ -31,10 +30,6 @@ def train(ranks, *arguments):
 
 def digest(output):
     return output.splitlines()[-1]
-
-
-def records(log):
-    return [json.loads(line) for line in log.read_text().splitlines()]
 
 
 def resumes_on_other_ranks(folder):
@@ -55,6 +50,17 @@ def resumes_on_other_ranks(folder):
     second = train(2, *flags, "--zero", 3)
     assert "resumed after step 10" in second and digest(second) == digest(whole) != digest(first)
     assert records(folder / "log") == records(folder / "whole")
+
+
+def resumes_eight_bits_on_other_ranks(folder: Path) -> None:
+    for recipe in (["fp8", "--state", "int8", "--recover"], ["mxfp8"]):
+        flags = [*EIGHT_BITS, "--steps", 12, "--precision", *recipe]
+        whole = train(1, *flags)
+        flags += ["--save", folder / recipe[0], "--resume", folder / recipe[0]]
+        first = train(3, *flags, "--zero", 2, "--stop-after", 6)
+        second = train(2, *flags, "--zero", 3)
+        assert "resumed after step 6" in second, second
+        assert digest(second) == digest(whole) != digest(first), recipe
 
 
 def refuses_a_launcher_that_mpi_does_not_know(folder):
@@ -131,6 +137,7 @@ def reads_a_deepspeed_config(folder):
     output = run("train_gpt", *flags, path, "--global-batch", 2, "--lr", 0.5, "--precision", "bf16")
     step = records(folder / "log")[1]
     assert (step["samples"], step["lr"], step["loss_scale"]) == (2, 0.5, 1) and "bf16" in output
+    assert "in fp8," in run("train_gpt", *flags, path, "--precision", "fp8")
     output = run("train_gpt", *flags, path, "--scale", "dynamic")
     assert "no effect: fp16.initial_scale_power" in output and "can only fall" not in output
     warm = '{"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 9}}}'
