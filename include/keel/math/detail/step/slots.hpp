@@ -115,7 +115,7 @@ struct Int8Slots {
   }
 
   KEEL_HD KEEL_INLINE static Int8Code code(int slot) {
-    return {(second_moments<Rule>() >> slot & 1U) != 0};
+    return {.second_moment = (second_moments<Rule>() >> slot & 1U) != 0};
   }
 
   template <InstructionSet A>

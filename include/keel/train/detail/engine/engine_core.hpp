@@ -296,7 +296,7 @@ class EngineCore {
   /// Follows a change to this rank's slices of the weights.
   void distribute_weights(bool complete) {
     parts_->store.invalidate();
-    parts_->store.distribute_all(std::array{Form::weights});
+    parts_->store.distribute_all(std::array<Form, 1>{Form::weights});
     parts_->steps.refresh_copies();
     needs_values_ = needs_values_ && !complete;
   }
