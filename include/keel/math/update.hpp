@@ -101,8 +101,7 @@ KEEL_HD constexpr unsigned second_moments() {
 }
 
 template <class State>
-concept FixesGenerator =
-    requires { typename std::integral_constant<RandomBits, State::generator>; };
+concept FixesGenerator = std::same_as<decltype(&State::generator), RandomBits const*>;
 
 template <class State>
 concept ChoosesGenerator =
