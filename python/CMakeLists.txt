@@ -12,7 +12,8 @@ if(TARGET keel::cuda)
   install(TARGETS _cuda DESTINATION keel_torch COMPONENT python)
 endif()
 
-nanobind_add_module(_core NB_DOMAIN keel NB_SUPPRESS_WARNINGS NOMINSIZE src/cpu_kernels.cpp src/module.cpp)
+nanobind_add_module(_core NB_DOMAIN keel NB_SUPPRESS_WARNINGS NOMINSIZE
+  src/cpu_kernels.cpp src/int8_slot.cpp src/module.cpp)
 set_source_files_properties(src/module.cpp PROPERTIES COMPILE_OPTIONS -O1)
 target_link_libraries(_core PRIVATE keel::keel keel_warnings)
 install(TARGETS _core DESTINATION keel_torch COMPONENT python)

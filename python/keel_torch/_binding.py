@@ -102,7 +102,7 @@ class Binding:
                 held.numel(),
                 _tensors.counts_in_norm(parameter, ranks.leader),
                 held.data_ptr(),
-                [local(array.state[array.key]).data_ptr() for array in own],
+                [address for array in own for address in _state.addresses(array)],
             )
             for number, parameter, held, own in zip(
                 numbers, self._parameters, weights, arrays, strict=True
@@ -169,9 +169,9 @@ class Binding:
     def _check(self, name: str, parameter: Tensor, held: Tensor, state: dict[str, Any]) -> None:
         _tensors.refuse_fsdp1(name, parameter)
         kind = self._stepper.settings.state
-        if held.dtype == torch.float16 and kind != "fp32":
+        if held.dtype == torch.float16 and _state.master_key(kind, held.dtype) != "master":
             raise ValueError(
-                f"keel: '{name}' is fp16, which state={kind!r} cannot hold; use 'fp32'"
+                f"keel: '{name}' is fp16, which state={kind!r} cannot hold; use 'fp32' or 'int8'"
             )
         if not _tensors.is_dense(held):
             raise ValueError(

@@ -153,6 +153,10 @@ class StateKind(enum.Enum):
 
     stochastic = 2
 
+    int8 = 3
+
+    stochastic_int8 = 4
+
 class RuleKind(enum.Enum):
     adamw = 0
 
@@ -181,6 +185,15 @@ class Tensor:
 class Shard:
     def __init__(self, tensor: int, dtype: DType, offset: int, count: int, in_norm: bool, weights: int, state: Sequence[int]) -> None: ...
 
+INT8_BLOCK: int = 32
+
+class Int8Slot:
+    def __init__(self, codes: int, scales: int, count: int, slot: int) -> None: ...
+
+    def read(self, bf16_values: int) -> None: ...
+
+    def write(self, fp32_values: int) -> None: ...
+
 class Kernels:
     def run_on(self, place: int) -> None: ...
 
@@ -189,7 +202,7 @@ def kernels() -> Kernels:
 
 def prefer_huge_pages(address: int, bytes: int) -> None: ...
 
-RECORD_BYTES: int = 992
+RECORD_BYTES: int = 1000
 
 class Result:
     def fields(self, probe: str) -> dict: ...

@@ -67,6 +67,8 @@ def read_state(
                 state[field] = torch.tensor(int(value), device="cpu")
             elif field in slots or field in _state.MASTERS:
                 _state.check_shape(name, parameter, f"saved {field}", value)
+                if value.dtype == torch.uint8:
+                    raise ValueError(f"keel: the saved {field} of '{name}' is uint8, not values")
                 dtype = _state.MASTERS.get(field, _state.slot_type(kind))
                 array = _state.Array(parameter, state, field, dtype, value)
                 if value is optimizer.state.get(parameter, {}).get(field) and _state.fits(array):

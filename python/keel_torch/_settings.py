@@ -12,7 +12,7 @@ from ._core import DivergenceGuard, DynamicScale, HeadroomScale, Rollback, Spike
 
 LossScale = Literal["dynamic", "headroom"] | float | DynamicScale | HeadroomScale | None
 Guard = SpikeGuard | DivergenceGuard
-StateName = Literal["fp32", "remainder", "stochastic"]
+StateName = Literal["fp32", "remainder", "stochastic", "int8", "stochastic_int8"]
 Ranks = ProcessGroup | Literal[False] | None
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from . import _core
+from . import _core, _int8
 from ._settings import StateName
 from ._tensors import is_dense, local, same_order
 
@@ -28,16 +28,25 @@ class Array(NamedTuple):
 
 
 def slot_type(kind: StateName) -> torch.dtype:
+    if kind in ("int8", "stochastic_int8"):
+        return torch.uint8
     return torch.bfloat16 if kind == "stochastic" else torch.float32
+
+
+def master_key(kind: StateName, weights: torch.dtype) -> str | None:
+    """What is kept beside such weights."""
+    if weights == torch.float32:
+        return None
+    if kind == "fp32" or (weights == torch.float16 and slot_type(kind) == torch.uint8):
+        return "master"
+    return "remainder" if kind in ("remainder", "int8") else None
 
 
 def arrays_of(
     parameter: Tensor, state: dict[str, Any], kind: StateName, slots: Sequence[str]
 ) -> list[Array]:
     """What a step needs, in its order. A master in another form is converted, or dropped."""
-    wanted = {"fp32": "master", "remainder": "remainder"}.get(kind)
-    if parameter.dtype == torch.float32:
-        wanted = None
+    wanted = master_key(kind, parameter.dtype)
     for key in MASTERS.keys() - {wanted}:
         old = state.pop(key, None)
         if old is not None and wanted and parameter.dtype == torch.bfloat16:
@@ -63,9 +72,23 @@ def fits(array: Array) -> bool:
     """Whether its source can serve as it is."""
     if array.source is None or array.source is array.parameter:
         return False
+    if array.dtype == torch.uint8:
+        return _int8.fits(array.parameter, array.source)
     held, weights = local(array.source), local(array.parameter)
     alike = (held.dtype, held.device, held.shape) == (array.dtype, weights.device, weights.shape)
     return alike and held.layout is torch.strided and same_order(held, weights)
+
+
+def addresses(array: Array) -> Sequence[int]:
+    """What the native step takes for it."""
+    held = local(array.state[array.key])
+    return _int8.addresses(array.parameter, held) if _int8.is_coded(held) else [held.data_ptr()]
+
+
+def with_values(parameter: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+    """The state as it is saved, with the values of its 8-bit slots."""
+    coded = [key for key in SLOTS if _int8.is_coded(state.get(key))]
+    return state | {key: _int8.read(parameter, key, state[key]) for key in coded}
 
 
 def check_shape(name: str, parameter: Tensor, key: str, value: object) -> None:
@@ -73,7 +96,13 @@ def check_shape(name: str, parameter: Tensor, key: str, value: object) -> None:
         return f"{list(tensor.shape)}{getattr(tensor, 'placements', '')}"
 
     found = described(value) if isinstance(value, Tensor) else f"{value!r:.40}"
-    if found != described(parameter):
+    if key in SLOTS and _int8.is_coded(value):
+        if found != f"[{_int8.size(parameter)}]":
+            raise ValueError(
+                f"keel: '{name}' has {_int8.size(parameter)} bytes of 8-bit {key}, but its {key} "
+                f"is uint8 {found}; to set a slot, give its values as floats"
+            )
+    elif found != described(parameter):
         raise ValueError(f"keel: '{name}' is {described(parameter)}, but its {key} is {found}")
 
 
@@ -84,10 +113,7 @@ def lay_out(arrays: Sequence[Array]) -> None:
         blocks[array.key, array.dtype, array.parameter.device].append(array)
     for number, ((_, dtype, device), members) in enumerate(blocks.items()):
         line = _LINE // dtype.itemsize
-        sizes = [
-            0 if isinstance(a.parameter, DTensor) else -(-a.parameter.numel() // line) * line
-            for a in members
-        ]
+        sizes = [-(-_entries(array) // line) * line for array in members]
         # Arrays that are walked together fight over cache sets if they lie a power of two apart.
         start = number * _STAGGER // dtype.itemsize
         block = torch.empty(start + sum(sizes), dtype=dtype, device=device)
@@ -95,10 +121,23 @@ def lay_out(arrays: Sequence[Array]) -> None:
             _core.prefer_huge_pages(block.data_ptr(), block.nbytes)
         block.zero_()
         for (parameter, state, key, _, source), size in zip(members, sizes, strict=True):
-            if isinstance(parameter, DTensor) or not is_dense(parameter):
-                state[key] = torch.zeros_like(parameter, dtype=dtype)
+            if source is not None and _int8.is_coded(source):
+                source = _int8.read(parameter, key, source)
+            if dtype == torch.uint8:
+                state[key] = block[start : start + _int8.size(parameter)]
+                _int8.write(parameter, key, state[key], source)
             else:
-                state[key] = block.as_strided(parameter.shape, parameter.stride(), start)
-            if source is not None:
-                local(state[key]).copy_(local(source))
+                if isinstance(parameter, DTensor) or not is_dense(parameter):
+                    state[key] = torch.zeros_like(parameter, dtype=dtype)
+                else:
+                    state[key] = block.as_strided(parameter.shape, parameter.stride(), start)
+                if source is not None:
+                    local(state[key]).copy_(local(source))
             start += size
+
+
+def _entries(array: Array) -> int:
+    """What it takes of the shared allocation."""
+    if array.dtype == torch.uint8:
+        return _int8.size(array.parameter)
+    return 0 if isinstance(array.parameter, DTensor) else array.parameter.numel()

@@ -31,8 +31,8 @@ class Optimizer(torch.optim.Optimizer):
     - `loss_scale`: "dynamic", "headroom", a number, a `DynamicScale` or a `HeadroomScale`.
     - `guards`: True for a `SpikeGuard` and a `DivergenceGuard`, or the ones wanted.
     - `rollback`: True or a `Rollback`. It turns the `DivergenceGuard` on.
-    - `state`: "fp32", or for bf16 weights the smaller "remainder" or "stochastic".
-    - `seed`: of "stochastic".
+    - `state`: "fp32", "int8" or "stochastic_int8", or for bf16 weights "remainder" or "stochastic".
+    - `seed`: of the states that round at random.
     - `skip_budget`: the run ends with a `TrainingError` at so many skips in a row.
     - `process_group`: the ranks that share the verdict. None for all, and False for this one alone.
     """
@@ -131,16 +131,23 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
-        """PyTorch's, with masters, and with the scale and the counters in the first group."""
+        """PyTorch's, with masters, and with the scale and the counters in the first group.
 
-        def plain_steps(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+        An 8-bit slot is given as a new bf16 tensor, which holds its values exactly.
+        """
+
+        def plain(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+            owners = {id(state): p for p, state in self.state.items() if isinstance(p, Tensor)}
+            for key, state in saved["state"].items():
+                if id(state) in owners:
+                    saved["state"][key] = _state.with_values(owners[id(state)], state)
             states = {k: s for k, s in saved["state"].items() if isinstance(s.get("step"), Tensor)}
             steps = [state["step"].to(self._stepper.device).double() for state in states.values()]
             for key, step in zip(states, torch.stack(steps).cpu() if steps else (), strict=True):
                 saved["state"][key] = {**states[key], "step": step.clone()}
 
         self.param_groups[0][_PROGRESS] = progress_text(self._stepper.counters())
-        with self.register_state_dict_post_hook(plain_steps, prepend=True):
+        with torch.no_grad(), self.register_state_dict_post_hook(plain, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

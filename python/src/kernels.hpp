@@ -107,6 +107,7 @@ class KernelsOn : public Kernels {
     if (state == StateKind::fp32) with(EditableMaster{});
     if (state == StateKind::remainder) with(RemainderState{});
     if (state == StateKind::stochastic) with(StochasticState{});
+    if (state == StateKind::int8 || state == StateKind::stochastic_int8) with(EditableInt8{});
   }
 
  protected:

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -38,8 +39,13 @@ struct Settings {
 
   [[nodiscard]] StochasticState stochastic() const { return {seed, RandomBits::quadratic}; }
 
-  [[nodiscard]] detail::StateFormat format() const {
+  /// For tensors with such 16-bit weights, or with fp32 ones.
+  [[nodiscard]] detail::StateFormat format(DType weights) const {
     using detail::StateFormat;
+    bool const int8 = state == StateKind::int8 || state == StateKind::stochastic_int8;
+    if (int8 && weights == DType::f16) return StateFormat::of<Int8State, half, true>();
+    if (state == StateKind::int8) return StateFormat::of<Int8State, bfloat16, false>();
+    if (int8) return StateFormat::of<StochasticInt8State, bfloat16, false>();
     if (state == StateKind::fp32) return StateFormat::of<Fp32State, bfloat16, true>();
     if (state == StateKind::remainder) return StateFormat::of<RemainderState, bfloat16, false>();
     return StateFormat::of<StochasticState, bfloat16, false>();
@@ -61,7 +67,8 @@ struct Shard {
   std::int64_t count;
   bool in_norm;  ///< False for a replica that another rank counts.
   std::uintptr_t weights;
-  std::vector<std::uintptr_t> state;  ///< The master, if there is one, and then the slots.
+  std::vector<std::uintptr_t>
+      state;  ///< The master, if there is one, then each slot and its scales.
 };
 
 inline std::string group_name(std::size_t group) { return group > 0 ? detail::concat(group) : ""; }
@@ -73,6 +80,20 @@ inline Parameters<float> declare(std::vector<Tensor> const& tensors) {
   return list;
 }
 
+/// The format of a step's snapshots, which know one kind of master.
+inline detail::StateFormat format_of(std::vector<Shard> const& shards,
+                                     std::vector<Tensor> const& tensors, Settings const& settings) {
+  auto const fp16 = std::ranges::find(shards, DType::f16, &Shard::dtype);
+  auto const bf16 = std::ranges::find(shards, DType::bf16, &Shard::dtype);
+  if (fp16 == shards.end()) return settings.format(DType::bf16);
+  detail::StateFormat const format = settings.format(DType::f16);
+  if (bf16 != shards.end() && format.int8_slots && settings.rollback)
+    detail::refuse("'", tensors.at(fp16->tensor).name, "' is fp16 and '",
+                   tensors.at(bf16->tensor).name,
+                   "' is bf16, but rollback of 8-bit state takes only one 16-bit type");
+  return format;
+}
+
 /// Refuses shards that do not fit their tensors or the state, or that share memory.
 inline std::vector<detail::Segment> segments_of(std::vector<Shard> const& shards,
                                                 std::vector<Tensor> const& tensors,
@@ -80,7 +101,6 @@ inline std::vector<detail::Segment> segments_of(std::vector<Shard> const& shards
                                                 std::vector<AnyRule> const& rules,
                                                 Settings const& settings) {
   using detail::concat, detail::refuse;
-  detail::StateFormat const format = settings.format();
   detail::RegionSet written;
   std::vector<detail::Segment> rows;
   for (Shard const& shard : shards) {
@@ -89,8 +109,9 @@ inline std::vector<detail::Segment> segments_of(std::vector<Shard> const& shards
     if (shard.offset < 0 || shard.count > tensor.count - shard.offset)
       refuse("'", tensor.name, "' has ", tensor.count, " elements, but its shard ends at ",
              shard.offset + shard.count);
+    detail::StateFormat const format = settings.format(shard.dtype);
     if (shard.dtype == DType::f16 &&
-        (settings.state != StateKind::fp32 || rule.kind == RuleKind::unscale))
+        (!format.has_master || format.master != DType::f32 || rule.kind == RuleKind::unscale))
       refuse("'", tensor.name, "' is fp16, which needs an fp32 master");
 
     detail::Segment& row = rows.emplace_back();

@@ -12,6 +12,7 @@
 #include <keel/core/explain.hpp>
 
 #include "cpu_kernels.hpp"
+#include "int8_slot.hpp"
 #include "step.hpp"
 
 namespace keel::python {
@@ -96,7 +97,9 @@ void bind_descriptions(nb::module_& module) {
   nb::enum_<StateKind>(module, "StateKind")
       .value("fp32", StateKind::fp32)
       .value("remainder", StateKind::remainder)
-      .value("stochastic", StateKind::stochastic);
+      .value("stochastic", StateKind::stochastic)
+      .value("int8", StateKind::int8)
+      .value("stochastic_int8", StateKind::stochastic_int8);
   nb::enum_<RuleKind>(module, "RuleKind")
       .value("adamw", RuleKind::adamw)
       .value("adam", RuleKind::adam)
@@ -158,6 +161,15 @@ nb::dict report_fields(StepReport report, std::string const& probe) {
   return fields;
 }
 
+void bind_int8_slot(nb::module_& module) {
+  module.attr("INT8_BLOCK") = detail::block_size;
+  nb::class_<Int8Slot>(module, "Int8Slot")
+      .def(nb::init<std::uintptr_t, std::uintptr_t, std::int64_t, int>(), "codes"_a, "scales"_a,
+           "count"_a, "slot"_a)
+      .def("read", &Int8Slot::read, "bf16_values"_a, Unlocked())
+      .def("write", &Int8Slot::write, "fp32_values"_a, Unlocked());
+}
+
 void bind_step(nb::module_& module) {
   auto const address = [](void const* pointer) {
     return reinterpret_cast<std::uintptr_t>(pointer);
@@ -203,5 +215,6 @@ NB_MODULE(_core, module) {             // NOLINT(performance-unnecessary-value-p
   nanobind::set_leak_warnings(false);  // PyTorch keeps optimizers alive past the interpreter's end.
   keel::python::bind_policies(module);
   keel::python::bind_descriptions(module);
+  keel::python::bind_int8_slot(module);
   keel::python::bind_step(module);
 }

@@ -27,6 +27,7 @@ struct AnyRule {
   bool maximize = false;
 
   static constexpr int slots = 2;
+  static constexpr unsigned second_moments = AdamW::second_moments;
 
   struct DampedSgd {
     Sgd::Coefficients plain;

@@ -187,7 +187,7 @@ class Step {
     for (AnyRule const& rule : rules_)
       settings.groups.push_back(
           detail::GroupSettings::of(group_name(settings.groups.size()), 0, rule));
-    settings.format = settings_.format();
+    settings.format = format_of(shards, tensors, settings_);
     settings.borrows_state = true;
     settings.first_progress =
         detail::object_bytes(detail::PolicyProgress<Policies>::start(policies_));

@@ -12,7 +12,7 @@
 // may have written since the last step. PyTorch does not say when, so the update itself looks.
 namespace keel::python {
 
-enum class StateKind : std::uint8_t { fp32, remainder, stochastic };
+enum class StateKind : std::uint8_t { fp32, remainder, stochastic, int8, stochastic_int8 };
 
 /// `Fp32State`, but a weight that is no longer its master's rounding replaces that master.
 struct EditableMaster : Fp32State {
@@ -41,6 +41,15 @@ struct EditableMaster : Fp32State {
   }
 };
 
+/// `Int8State`, whose fp16 weights may be edited too.
+struct EditableInt8 : Int8State {
+  template <ElementAccess Io, Element W>
+  KEEL_HD KEEL_INLINE static auto load_weight(Io io, W const* weights, Master<W> const* master) {
+    using Policy = std::conditional_t<std::same_as<W, half>, EditableMaster, Int8State>;
+    return Policy::load_weight(io, weights, master);
+  }
+};
+
 /// What an update reads besides its table. The pointers are into the back end's memory.
 struct UpdateOrders {
   detail::Decision const* decision;
@@ -60,23 +69,24 @@ struct Update : UpdateOrders {
   template <detail::BodyLoop Loop>
   KEEL_HD KEEL_INLINE void operator()(detail::Segment const& segment, Loop const& loop) const {
     if (segment.weight_type == DType::f32) {
-      run<float>(segment, loop);
+      run<float, ForFp32>(segment, loop);
     } else if (segment.weight_type == DType::bf16) {
-      run<bfloat16>(segment, loop);
+      // The two 8-bit states differ only here, so one kernel serves both.
+      if constexpr (detail::HasInt8Slots<State>) {
+        if (segment.master == nullptr) return run<bfloat16, StochasticInt8State>(segment, loop);
+      }
+      run<bfloat16, State>(segment, loop);
     } else if constexpr (!requires { State::bf16_only; }) {
-      run<half>(segment, loop);
+      run<half, State>(segment, loop);
     }
   }
 
  private:
   /// Policies with fp32 slots treat fp32 weights alike, so they share that code.
-  template <Element W>
-  using StateOf =
-      std::conditional_t<std::same_as<W, float> && std::same_as<typename State::Slot, float>,
-                         Fp32State, State>;
+  using ForFp32 = std::conditional_t<std::same_as<typename State::Slot, float>, Fp32State, State>;
 
   KEEL_DETAIL_ANY_SPACE
-  template <Element W, detail::BodyLoop Loop>
+  template <Element W, StatePolicy Storage, detail::BodyLoop Loop>
   KEEL_HD KEEL_INLINE void run(detail::Segment const& segment, Loop const& loop) const {
     detail::Decision const orders = *decision;
     if (orders.scan)
@@ -84,7 +94,7 @@ struct Update : UpdateOrders {
     detail::TensorSettings const& tensor = tensors[segment.tensor];
     if (!orders.apply || !tensor.active) return;
     AnyRule::Coefficients const& any = coefficients[segment.tensor];
-    detail::update_segment<Rule, StateOf<W>, W, W>(
+    detail::update_segment<Rule, Storage, W, W>(
         segment, own(any), {orders.multiplier.value * any.sign, orders.multiplier.tiny},
         RoundingRng::of(seed, orders.update, tensor.key, segment.origin - tensor.origin), false,
         loop);

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 from keel_torch import _core, _cuda
+from keel_torch._state import master_key, slot_type
 from keel_torch._tensors import DTYPES
 
 Kind = _core.RuleKind
@@ -44,10 +45,12 @@ class Run:
         self.arrays, shards = [], []
         for i, weights in enumerate(self.tensors):
             own = [weights]
-            if weights.dtype != torch.float32 and state != "stochastic":
-                own.append(weights.float() if state == "fp32" else weights * 0)
-            slot = torch.bfloat16 if state == "stochastic" else torch.float32
-            own += [torch.zeros_like(weights, dtype=slot)] * rule.slots
+            if master := master_key(state, weights.dtype):
+                own.append(weights.float() if master == "master" else weights * 0)
+            slot = [torch.zeros_like(weights, dtype=slot_type(state))]
+            if slot[0].dtype == torch.uint8:
+                slot.append(torch.zeros(-(-len(weights) // _core.INT8_BLOCK), dtype=torch.int16))
+            own += slot * rule.slots
             placed = [self.place(array) for array in own]
             self.arrays += zip(placed, own, strict=True)
             dtype = DTYPES[weights.dtype]
@@ -128,6 +131,9 @@ def compare_bits():
         (adamw, "fp32", every, {}),
         (adamw, "remainder", bf16, dict(world=2)),
         (adamw, "stochastic", bf16, dict(rollback=_core.Rollback(skips=1, every=1))),
+        (adamw, "int8", every, {}),
+        (adam, "stochastic_int8", every, {}),
+        (_core.Rule(0.01, Kind.lion, 0.9, 0.99), "int8", bf16, {}),
         (adam, "fp32", every, dict(spikes=_core.SpikeGuard(), divergence=_core.DivergenceGuard())),
         (_core.Rule(0.01, Kind.sgd, 0.9, 0.5), "remainder", bf16, {}),
         (_core.Rule(0.01, Kind.lion, 0.9, 0.99), "stochastic", bf16, {}),

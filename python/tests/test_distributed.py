@@ -20,7 +20,14 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 MODES = ("ddp", "fsdp", "offload", "hybrid")
-RESUMED = [("ddp", torch.float32), ("offload", torch.float32), ("fsdp", torch.bfloat16)]
+RESUMED = [
+    ("ddp", torch.float32, "fp32"),
+    ("offload", torch.float32, "fp32"),
+    ("fsdp", torch.bfloat16, "fp32"),
+    ("ddp", torch.bfloat16, "int8"),
+    ("fsdp", torch.float32, "int8"),  # Shards start at elements 115, 170 and 230.
+    ("fsdp", torch.bfloat16, "int8"),
+]
 
 
 def start(mode, dtype=torch.float32, **settings):
@@ -144,14 +151,16 @@ def test_ranks_share_one_norm_and_one_verdict(world, tmp_path):
 
 
 def snapshot(optimizer):
-    states = [dict(zip(s, whole(s.values()), strict=True)) for s in optimizer.state.values()]
+    saved = optimizer.state_dict()["state"].values()
+    # gloo cannot gather a remainder's int16.
+    states = [dict(zip(s, whole(v.double() for v in s.values()), strict=True)) for s in saved]
     return [{key: value.clone() for key, value in state.items()} for state in states]
 
 
 def resumable_runs(folder, resume):
     results = []
-    for i, (mode, dtype) in enumerate(RESUMED):
-        model, optimizer = start(mode, dtype)
+    for i, (mode, dtype, state) in enumerate(RESUMED):
+        model, optimizer = start(mode, dtype, state=state)
         if resume:
             snippets.resume(model, optimizer, folder / str(i))
         else:
@@ -169,9 +178,9 @@ def resumable_runs(folder, resume):
 def test_a_checkpoint_resumes_on_another_world_size(worlds, tmp_path):
     unbroken = on_ranks(worlds[0], resumable_runs, tmp_path, tmp_path, False)[0]
     resumed = on_ranks(worlds[1], resumable_runs, tmp_path, tmp_path, True)[-1]
-    for ours, theirs in zip(resumed, unbroken, strict=True):
+    for ours, theirs, (_, dtype, state) in zip(resumed, unbroken, RESUMED, strict=True):
         assert_equal(ours[0], theirs[0])
         assert ours[1] == theirs[1] == [(5, 128), (6, 256), (7, 256)]
-        if ours[2][0].dtype == torch.float32:
-            torch.testing.assert_close(ours[2], theirs[2])
+        if dtype == torch.float32:
+            torch.testing.assert_close(ours[2], theirs[2], msg=lambda text, s=state: f"{s}: {text}")
     assert "master" in resumed[2][0][0]

@@ -176,7 +176,7 @@ def test_types_side_by_side_have_one_norm_and_fp32_masters(name):
         assert_equal(w, held.to(w.dtype))
 
 
-@pytest.mark.parametrize("state", ["fp32", "remainder", "stochastic"])
+@pytest.mark.parametrize("state", ["fp32", "remainder", "stochastic", "int8", "stochastic_int8"])
 def test_updates_too_small_for_bf16_add_up(state):
     w = nn.Parameter(torch.ones(4096, dtype=torch.bfloat16, device=DEVICE))
     optimizer = keel_torch.SGD([w], state=state)

@@ -30,6 +30,10 @@ def assert_same_state(ours, theirs):
         dict(),
         dict(state="remainder"),
         dict(state="stochastic", seed=7),
+        dict(state="int8", seed=7),
+        dict(state="stochastic_int8", name="Adam"),
+        dict(state="int8", name="Lion", dtype=torch.float16),
+        dict(state="int8", name="SGD", dtype=torch.float32, momentum=0.9),
         dict(name="Lion", dtype=torch.float16, loss_scale="headroom"),
         dict(name="SGD", dtype=torch.float32, momentum=0.9, dampening=0.5),
     ],
@@ -114,17 +118,20 @@ def test_a_load_shares_no_memory_and_overwrites_none():
         assert_same_state(now, then)
 
 
-def test_a_flattened_state_keeps_the_scale():
-    (model, optimizer), (again, resumed) = start(), start()
+@pytest.mark.parametrize("state", ["fp32", "int8"])
+def test_a_flattened_state_keeps_the_scale(state):
+    (model, optimizer), (again, resumed) = start(state=state), start(state=state)
     train(model, optimizer, range(4))
     options = checkpoint.StateDictOptions(flatten_optimizer_state_dict=True)
     saved = checkpoint.get_optimizer_state_dict(model, optimizer, options=options)
     checkpoint.set_optimizer_state_dict(again, resumed, saved, options=options)
     assert resumed.get_scale() == 128
+    assert_equal(resumed.state_dict()["state"], optimizer.state_dict()["state"])
 
 
-def test_a_deep_copy_goes_on_alike():
-    pair = start(rollback=True)
+@pytest.mark.parametrize("state", ["fp32", "int8"])
+def test_a_deep_copy_goes_on_alike(state):
+    pair = start(rollback=True, state=state)
     train(*pair, range(3))
     twin = copy.deepcopy(pair)
     for each in (pair, twin):
@@ -158,6 +165,7 @@ def test_another_scale_policy_is_noted():
         (lambda s: s["param_groups"][0].update(keel_progress="{"), "damaged"),
         (lambda s: s["param_groups"][0].update(keel_progress='{"version": 2}'), "version 2"),
         (lambda s: s["state"][3].update(exp_avg=torch.ones(3)), r"'2.bias' is \[2\].*\[3\]"),
+        (lambda s: s["state"][3].update(exp_avg=torch.ones(2).byte()), "'2.bias' is uint8"),
         (lambda s: s["state"][3].pop("exp_avg_sq"), "'2.bias' has.*exp_avg_sq"),
         (lambda s: s["state"][3].update(step=-1), "step of '2.bias' is -1"),
     ],

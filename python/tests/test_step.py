@@ -117,9 +117,13 @@ def test_a_guard_skips_a_spike():
     assert step_on(optimizer, w, [1.0], 50.0).cause == "loss_spike"
 
 
-def test_rollback_restores_weights_and_state_and_cuts_the_rate():
-    w = parameter(1, dtype=torch.bfloat16)
-    optimizer = keel_torch.AdamW([w], lr=0.01, rollback=keel_torch.Rollback(every=10))
+@pytest.mark.parametrize(
+    ("dtype", "state"),
+    [(torch.bfloat16, "fp32"), (torch.bfloat16, "int8"), (torch.float16, "int8")],
+)
+def test_rollback_restores_weights_and_state_and_cuts_the_rate(dtype, state):
+    w = parameter(1, dtype=dtype)
+    optimizer = keel_torch.AdamW([w], lr=0.01, rollback=keel_torch.Rollback(every=10), state=state)
     states = []
     for i in range(200):
         report = step_on(optimizer, w, [1.0], 2 + i % 2 / 100 + max(i - 60, 0) / 10)
@@ -133,7 +137,14 @@ def test_rollback_restores_weights_and_state_and_cuts_the_rate():
 
 @pytest.mark.parametrize(
     ("dtype", "state"),
-    [(torch.float16, "fp32"), (torch.bfloat16, "fp32"), (torch.bfloat16, "remainder")],
+    [
+        (torch.float16, "fp32"),
+        (torch.float16, "int8"),
+        (torch.float16, "stochastic_int8"),
+        (torch.bfloat16, "fp32"),
+        (torch.bfloat16, "remainder"),
+        (torch.bfloat16, "int8"),
+    ],
 )
 def test_what_the_user_writes_is_kept_and_so_are_the_other_masters(dtype, state):
     w = nn.Parameter(torch.ones(99, dtype=dtype, device=DEVICE))

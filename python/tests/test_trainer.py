@@ -84,11 +84,12 @@ def test_a_skip_holds_the_schedule_and_is_logged(fp16, tmp_path):
     assert "'transformer.h.0.mlp.c_fc'" in trainer.state.log_history[2]["report"]
 
 
-@pytest.mark.parametrize("global_batch", [None, 5])
-def test_a_checkpoint_resumes_exactly(global_batch, tmp_path):
+@pytest.mark.parametrize(("global_batch", "state"), [(None, "fp32"), (5, "fp32"), (None, "int8")])
+def test_a_checkpoint_resumes_exactly(global_batch, state, tmp_path):
     def run(checkpoint):
         scale = keel_torch.DynamicScale(initial=64, window=5)
-        keel = dict(global_batch=global_batch, optimizer_options=dict(loss_scale=scale))
+        options = dict(loss_scale=scale, state=state)
+        keel = dict(global_batch=global_batch, optimizer_options=options)
         model = tiny_model(dropout=0.1).half()
         trainer = trainer_for(
             tmp_path, model, keel=keel, max_steps=7, per_device_train_batch_size=3
