@@ -7,7 +7,7 @@
 
 #include <keel/quantize.hpp>
 
-namespace manual {
+namespace manual::casts {
 
 using keel::bfloat16;
 using keel::e4m3;
@@ -57,4 +57,4 @@ inline void audit(bfloat16 const* gradient) {
   // [end]
 }
 
-}  // namespace manual
+}  // namespace manual::casts

@@ -42,8 +42,8 @@ void enqueue_in_ranges(std::string const& name) {
   Array const x(random_values<typename Kind::Source>(256 * 512, 1));
   typename Kind::Arrays const first(s.shape, s);
   typename Kind::Arrays const second(s.shape.transposed(), s);
-  Bytes const tensor(sizeof(TensorScale));
-  Bytes const counts(sizeof(CastCounts), 0, 0);
+  ByteArray const tensor(sizeof(TensorScale));
+  ByteArray const counts(sizeof(CastCounts), 0, 0);
   tensor.write(TensorScale{1, 1});
   auto const to = first.view(tensor.as<TensorScale>(), s);
   auto const turned = second.view(tensor.as<TensorScale>(), s);
@@ -62,7 +62,7 @@ void enqueue_in_ranges(std::string const& name) {
 }  // namespace
 
 TEST_CASE("small floats agree with CUDA's types on the device") {
-  Bytes const wrong(sizeof(unsigned), 0, 0);
+  ByteArray const wrong(sizeof(unsigned), 0, 0);
   compare_small_floats<<<512, 256, 0, backend().stream>>>(wrong.as<unsigned>());
   CHECK(wrong.read<unsigned>() == 0);
 }
@@ -73,7 +73,7 @@ TEST_CASE("casts take pointers to CUDA's types") {
   Array const from(x);
   Array const back(x);
   NvCast::Arrays const nv(s.shape, s);
-  Bytes const tensor(sizeof(TensorScale));
+  ByteArray const tensor(sizeof(TensorScale));
   keel::quantize(backend(),
                  keel::Nvfp4{nv.codes.as<__nv_fp4x2_e2m1>(), nv.scales.as<__nv_fp8_e4m3>(),
                              tensor.as<TensorScale>()},
@@ -110,8 +110,8 @@ TEST_CASE("a graph of casts chooses its scales when it is replayed") {
   CurrentCast::Arrays const current(s.shape, s);
   RowCast::Arrays const rows(s.shape, s);
   RowCast::Arrays const cols(s.shape.transposed(), s);
-  Bytes const codes(200);
-  Bytes const tensor(sizeof(TensorScale));
+  ByteArray const codes(200);
+  ByteArray const tensor(sizeof(TensorScale));
   keel::AmaxHistory<__nv_fp8_e4m3, Backend> history(backend(), {.length = 1});
 
   cudaStream_t const stream = backend().stream;

@@ -68,7 +68,7 @@ TEMPLATE_TEST_CASE("quantize takes zeros, and the ends of fp32's range", "", Cur
 }
 
 TEMPLATE_TEST_CASE("quantize rounds every 16-bit value as the types do", "", DelayedCast,
-                   (CastKind<Scales::delayed, e4m3, bfloat16>)) {
+                   (CastKind<ScaleKind::delayed, e4m3, bfloat16>)) {
   std::vector<typename TestType::Source> all(65536);
   for (unsigned code = 0; code < all.size(); ++code)
     all[code].bits = static_cast<std::uint16_t>(code);
@@ -87,7 +87,7 @@ TEST_CASE("quantize rounds fp4's ties and their neighbours as the type does") {
 }
 
 TEST_CASE("stochastic rounding is right in the mean, and follows its seed") {
-  using Kind = CastKind<Scales::delayed, e4m3, bfloat16>;
+  using Kind = CastKind<ScaleKind::delayed, e4m3, bfloat16>;
   CastSetting s{.shape = {64, 128}, .seed = 1};
   // Between normal values 1/8 apart, subnormal ones 2^-9 apart, and zero and the least.
   for (auto const& [value, gap] :
@@ -115,16 +115,16 @@ TEST_CASE("codes are transposed, and MXFP8's scales tiled, after the cast") {
   for (MatrixShape const shape : {MatrixShape{0, 3}, {3, 5}, {144, 160}, {261, 35}}) {
     auto const x = spread_values<float>(shape, 4);
     Coded const plain = MxCast::model(x, {shape});
-    Bytes const codes(std::ssize(x), static_cast<std::size_t>(shape.rows % 2));
-    Bytes const scales(std::ssize(plain.scales));
+    ByteArray const codes(std::ssize(x), static_cast<std::size_t>(shape.rows % 2));
+    ByteArray const scales(std::ssize(plain.scales));
     device().upload(codes.as<e4m3>(), plain.codes.data(), x.size());
     device().upload(scales.as<e8m0>(), plain.scales.data(), plain.scales.size());
     for (Backend const& path : paths()) {
       INFO(describe(path) << ", " << shape.rows << " rows");
-      Bytes const turned(std::ssize(x));
+      ByteArray const turned(std::ssize(x));
       keel::transpose_codes(path, turned.as<e4m3>(), codes.as<e4m3 const>(), shape);
       CHECK((turned.get() == transposed(plain.codes, shape)));
-      Bytes const tiled(keel::mxfp8_scale_count(shape, ScaleLayout::cublaslt));
+      ByteArray const tiled(keel::mxfp8_scale_count(shape, ScaleLayout::cublaslt));
       keel::tile_scales(path, tiled.as<e8m0>(), scales.as<e8m0 const>(), shape);
       CHECK((tiled.get() == MxCast::model(x, {shape, ScaleLayout::cublaslt}).scales));
     }
@@ -133,8 +133,8 @@ TEST_CASE("codes are transposed, and MXFP8's scales tiled, after the cast") {
 
 TEST_CASE("an amax history follows its last steps, and no non-finite one") {
   keel::AmaxHistory<e4m3, Backend> history(backend(), {.length = 2, .margin = 1});
-  Bytes const codes(3);
-  Bytes const own(sizeof(CastCounts), 0, 0);
+  ByteArray const codes(3);
+  ByteArray const own(sizeof(CastCounts), 0, 0);
   auto const scale = [&] { return keel::detail::fetch(device(), history.scale().scale).scale; };
   auto const step = [&](float peak, float other = 0) {
     Array<bfloat16> const x({other, -peak, 0.0F});
@@ -170,7 +170,7 @@ TEST_CASE("an amax history follows its last steps, and no non-finite one") {
 TEST_CASE("casts refuse bad arrays by name") {
   Array const x(std::vector<float>(64));
   Array const y(std::vector<bfloat16>(64));
-  Bytes const memory(512);
+  ByteArray const memory(512);
   auto* const codes = memory.as<e4m3>();
   auto* const scales = memory.as<e8m0>() + 128;
   auto* const tensors = memory.as<TensorScale>() + 8;
@@ -260,8 +260,8 @@ TEST_CASE("tiled scales lie where torchao puts them", "[reference]") {
     Codes wanted;
     for (long const index : reference_values<long>(entry["index"]))
       wanted.push_back(index < 0 ? 0 : plain.data()[index]);
-    Bytes const from(rows * blocks);
-    Bytes const to(keel::mxfp8_scale_count({rows, 32 * blocks}, ScaleLayout::cublaslt));
+    ByteArray const from(rows * blocks);
+    ByteArray const to(keel::mxfp8_scale_count({rows, 32 * blocks}, ScaleLayout::cublaslt));
     device().upload(from.as<e8m0>(), plain.data(), plain.size());
     keel::tile_scales(backend(), to.as<e8m0>(), from.as<e8m0>(), {rows, 32 * blocks});
     CHECK((to.get() == wanted));

@@ -29,11 +29,11 @@ using keel::TensorScale;
 using Codes = std::vector<std::uint8_t>;
 
 /// Bytes in the back end's memory, `offset` bytes into an allocation that ends where they end.
-class Bytes {
+class ByteArray {
  public:
   static constexpr std::uint8_t unwritten = 0xa5;
 
-  explicit Bytes(std::int64_t size, std::size_t offset = 0, std::uint8_t fill = unwritten)
+  explicit ByteArray(std::int64_t size, std::size_t offset = 0, std::uint8_t fill = unwritten)
       : memory_(device(), offset + static_cast<std::size_t>(size), keel::detail::Lifetime::state),
         offset_(offset) {
     Codes const all(memory_.bytes(), fill);
@@ -65,7 +65,7 @@ class Bytes {
   std::size_t offset_;
 };
 
-enum class Scales : std::uint8_t { current, delayed, row, block, mx, nv };
+enum class ScaleKind : std::uint8_t { current, delayed, row, block, mx, nv };
 
 struct CastSetting {
   MatrixShape shape;
@@ -103,43 +103,43 @@ std::vector<T> transposed(std::vector<T> const& x, MatrixShape shape) {
 }
 
 /// One cast, of `T` to `Code`.
-template <Scales S, class Code, keel::Element T>
+template <ScaleKind S, class Code, keel::Element T>
 struct CastKind {
   using Source = T;
-  static constexpr bool one_scale = S == Scales::current || S == Scales::delayed;
-  static constexpr bool has_tensor_scale = one_scale || S == Scales::nv;
-  static constexpr std::int64_t scale_bytes = S == Scales::mx || S == Scales::nv ? 1 : 4;
+  static constexpr bool one_scale = S == ScaleKind::current || S == ScaleKind::delayed;
+  static constexpr bool has_tensor_scale = one_scale || S == ScaleKind::nv;
+  static constexpr std::int64_t scale_bytes = S == ScaleKind::mx || S == ScaleKind::nv ? 1 : 4;
 
   static std::int64_t code_bytes(MatrixShape shape) {
-    return S == Scales::nv ? keel::nvfp4_code_count(shape) : shape.rows * shape.cols;
+    return S == ScaleKind::nv ? keel::nvfp4_code_count(shape) : shape.rows * shape.cols;
   }
 
   static std::int64_t scale_count(MatrixShape shape, ScaleLayout layout) {
-    if (S == Scales::block) return keel::block_scale_count(shape, layout);
-    if (S == Scales::mx) return keel::mxfp8_scale_count(shape, layout);
-    if (S == Scales::nv) return keel::nvfp4_scale_count(shape, layout);
-    return S == Scales::row && shape.cols > 0 ? shape.rows : 0;
+    if (S == ScaleKind::block) return keel::block_scale_count(shape, layout);
+    if (S == ScaleKind::mx) return keel::mxfp8_scale_count(shape, layout);
+    if (S == ScaleKind::nv) return keel::nvfp4_scale_count(shape, layout);
+    return S == ScaleKind::row && shape.cols > 0 ? shape.rows : 0;
   }
 
   /// Its arrays in the back end's memory.
   struct Arrays {
-    Bytes codes;
-    Bytes scales;
+    ByteArray codes;
+    ByteArray scales;
 
     Arrays(MatrixShape shape, CastSetting const& s)
         : codes(code_bytes(shape), s.offset),
           scales(scale_count(shape, s.layout) * scale_bytes, s.offset * scale_bytes) {}
 
     [[nodiscard]] auto view(TensorScale* tensor, CastSetting const& s) const {
-      if constexpr (S == Scales::current) {
+      if constexpr (S == ScaleKind::current) {
         return keel::TensorFp8{codes.as<Code>(), tensor};
-      } else if constexpr (S == Scales::delayed) {
+      } else if constexpr (S == ScaleKind::delayed) {
         return keel::DelayedFp8{codes.as<Code>(), keel::DelayedScale<Code>{tensor, nullptr}};
-      } else if constexpr (S == Scales::row) {
+      } else if constexpr (S == ScaleKind::row) {
         return keel::RowFp8{codes.as<Code>(), scales.as<float>()};
-      } else if constexpr (S == Scales::block) {
+      } else if constexpr (S == ScaleKind::block) {
         return keel::BlockFp8{codes.as<Code>(), scales.as<float>(), s.layout};
-      } else if constexpr (S == Scales::mx) {
+      } else if constexpr (S == ScaleKind::mx) {
         return keel::Mxfp8{codes.as<Code>(), scales.as<e8m0>(), s.layout,
                            s.floor ? keel::MxRounding::floor : keel::MxRounding::up};
       } else {
@@ -153,9 +153,9 @@ struct CastKind {
                                   bool straight = true, bool turned = false) {
     Array<T> const from(x, s.offset);
     Arrays const copies[] = {{s.shape, s}, {s.shape.transposed(), s}};
-    Bytes const tensor(sizeof(TensorScale));
-    Bytes const counts(sizeof(CastCounts), 0, 0);
-    if (S == Scales::delayed) tensor.write(TensorScale{s.delayed, 1 / s.delayed});
+    ByteArray const tensor(sizeof(TensorScale));
+    ByteArray const counts(sizeof(CastCounts), 0, 0);
+    if (S == ScaleKind::delayed) tensor.write(TensorScale{s.delayed, 1 / s.delayed});
     auto const view = [&](int i) { return copies[i].view(tensor.as<TensorScale>(), s); };
     keel::QuantizeOptions const options{counts.as<CastCounts>(), s.seed};
     if (straight && turned) {
@@ -188,16 +188,16 @@ struct CastKind {
     out.counts = {x.size(), 0, 0, 0, bits_of(amax)};
     out.tensor = tensor_scale(amax, s);
     out.restored.resize(x.size());
-    std::int64_t const size = S == Scales::nv      ? 16
-                              : S == Scales::mx    ? 32
-                              : S == Scales::block ? 128
-                                                   : cols;
+    std::int64_t const size = S == ScaleKind::nv      ? 16
+                              : S == ScaleKind::mx    ? 32
+                              : S == ScaleKind::block ? 128
+                                                      : cols;
     for (std::int64_t row = 0; row < rows; ++row) {
       for (std::int64_t first = 0; first < cols; first += size) {
         float const* const block = x.data() + row * cols + first;
         std::int64_t const length = std::min(size, cols - first);
         auto [stored, multiplier, factor] = block_scale(finite_amax(block, length), out.tensor, s);
-        if (S == Scales::nv && !std::all_of(block, block + length, is_finite)) {
+        if (S == ScaleKind::nv && !std::all_of(block, block + length, is_finite)) {
           stored = 0x7f;
           factor = not_a_number();
         }
@@ -209,8 +209,8 @@ struct CastKind {
           std::int64_t const index = row * cols + col;
           Code const code = round(x.data()[index], multiplier, index, s, out.counts);
           float const value = keel::math::mul(static_cast<float>(code), factor);
-          out.restored.data()[index] = T(S == Scales::nv ? value * out.tensor.inverse : value);
-          if constexpr (S == Scales::nv) {
+          out.restored.data()[index] = T(S == ScaleKind::nv ? value * out.tensor.inverse : value);
+          if constexpr (S == ScaleKind::nv) {
             out.codes.data()[row * ((cols + 1) / 2) + col / 2] |=
                 static_cast<std::uint8_t>(code.bits << (col % 2 * 4));
           } else {
@@ -246,9 +246,9 @@ struct CastKind {
   }
 
   static TensorScale tensor_scale(float amax, CastSetting const& s) {
-    if (S == Scales::delayed) return {s.delayed, 1 / s.delayed};
+    if (S == ScaleKind::delayed) return {s.delayed, 1 / s.delayed};
     if (amax == 0) return {1, 1};
-    if (S == Scales::nv) {
+    if (S == ScaleKind::nv) {
       float const inverse = std::max(divide(amax, 2688), 0x1p-118F);
       return {divide(1, inverse), inverse};
     }
@@ -258,12 +258,12 @@ struct CastKind {
 
   static BlockScale block_scale(float amax, TensorScale tensor, CastSetting const& s) {
     if (one_scale) return {0, tensor.scale, tensor.inverse};
-    if (S == Scales::nv) {
+    if (S == ScaleKind::nv) {
       e4m3 const scale = e4m3::saturating(divide(divide(amax, 6), tensor.inverse));
       auto const value = static_cast<float>(scale);
       return {scale.bits, value == 0 ? 0 : divide(tensor.scale, value), value};
     }
-    if (S == Scales::mx) {
+    if (S == ScaleKind::mx) {
       int power = amax == 0 ? -127 : std::max(std::ilogb(amax) - std::ilogb(largest()), -127);
       if (!s.floor && amax > std::ldexp(double{largest()}, power)) ++power;
       return {static_cast<std::uint32_t>(power + 127), std::ldexp(1.0F, -power),
@@ -276,8 +276,8 @@ struct CastKind {
   static std::int64_t place(std::int64_t r, std::int64_t c, std::int64_t size,
                             CastSetting const& s) {
     std::int64_t const blocks = (s.shape.cols + size - 1) / size;
-    if (S == Scales::row || s.layout == ScaleLayout::row_major) return r * blocks + c;
-    if (S == Scales::block) return c * ((s.shape.rows + 3) / 4 * 4) + r;
+    if (S == ScaleKind::row || s.layout == ScaleLayout::row_major) return r * blocks + c;
+    if (S == ScaleKind::block) return c * ((s.shape.rows + 3) / 4 * 4) + r;
     return 512 * (r / 128 * ((blocks + 3) / 4) + c / 4) + 16 * (r % 32) + 4 * (r % 128 / 32) +
            c % 4;
   }
@@ -305,7 +305,8 @@ struct CastKind {
       bool const up = std::nearbyint(share * 65536) + draw >= 65536;
       code = Code::from_bits(static_cast<std::uint8_t>(sign | (below + (up ? 1 : 0))));
     }
-    counts.saturated += (S == Scales::nv ? size >= 7 : !is_finite(static_cast<float>(Code(size))));
+    counts.saturated +=
+        (S == ScaleKind::nv ? size >= 7 : !is_finite(static_cast<float>(Code(size))));
     counts.flushed += (bits_of(x) << 1) != 0 && static_cast<float>(code) == 0;
     return code;
   }
@@ -370,12 +371,12 @@ void check_cast(std::vector<typename Kind::Source> const& x, CastSetting const& 
 }
 
 // Each scaling, format and source type is here, but not each mixture: all are kernels to compile.
-using CurrentCast = CastKind<Scales::current, e4m3, bfloat16>;
-using DelayedCast = CastKind<Scales::delayed, e5m2, half>;
-using RowCast = CastKind<Scales::row, e4m3, bfloat16>;
-using BlockCast = CastKind<Scales::block, e4m3, bfloat16>;
-using MxCast = CastKind<Scales::mx, e4m3, float>;
-using WideMxCast = CastKind<Scales::mx, e5m2, float>;
-using NvCast = CastKind<Scales::nv, e2m1, float>;
+using CurrentCast = CastKind<ScaleKind::current, e4m3, bfloat16>;
+using DelayedCast = CastKind<ScaleKind::delayed, e5m2, half>;
+using RowCast = CastKind<ScaleKind::row, e4m3, bfloat16>;
+using BlockCast = CastKind<ScaleKind::block, e4m3, bfloat16>;
+using MxCast = CastKind<ScaleKind::mx, e4m3, float>;
+using WideMxCast = CastKind<ScaleKind::mx, e5m2, float>;
+using NvCast = CastKind<ScaleKind::nv, e2m1, float>;
 
 }  // namespace test

@@ -28,6 +28,7 @@ struct SmallLayout {
   static constexpr std::uint32_t largest_code = Largest;
   static constexpr std::uint32_t overflow_code = Overflow;
   static constexpr std::uint32_t nan_code = Nan;
+  static constexpr bool has_infinity = Overflow != Nan;
 
   // These are the bits of floats.
 
@@ -85,8 +86,7 @@ struct SmallFloat {
     std::uint32_t const code = bits & ((1U << Format::sign_place) - 1);
     std::uint32_t size = Format::smallest_normal - (1U << 23) + (code << Format::dropped_bits);
     if (code > Format::largest_code) {
-      size =
-          code == Format::overflow_code && code != Format::nan_code ? infinity_bits : 0x7fc00000U;
+      size = Format::has_infinity && code == Format::overflow_code ? infinity_bits : 0x7fc00000U;
     } else if (code >> Format::fraction_bits == 0) {
       auto const step = bit_cast<float>(std::uint32_t{Format::last_zero + (1U << 23)});
       size = bit_cast<std::uint32_t>(static_cast<float>(code) * step);
@@ -218,7 +218,7 @@ class std::numeric_limits<keel::detail::SmallFloat<Format>> : public std::numeri
  public:
   static constexpr bool is_iec559 = false;
   static constexpr bool has_quiet_NaN = Format::nan_code > Format::largest_code;
-  static constexpr bool has_infinity = Format::overflow_code != Format::nan_code;
+  static constexpr bool has_infinity = Format::has_infinity;
   static constexpr bool has_signaling_NaN = has_infinity;
   static constexpr int digits = fraction + 1;
   static constexpr int digits10 = 0;

@@ -128,7 +128,7 @@ inline std::int64_t nvfp4_scale_count(MatrixShape shape, ScaleLayout layout = {}
 
 /// The `e2m1x2` pairs of an `Nvfp4` matrix.
 inline std::int64_t nvfp4_code_count(MatrixShape shape) {
-  detail::checked_count("nvfp4_code_count", shape);
+  detail::matrix_count("nvfp4_code_count", shape);
   return shape.rows * detail::ceil_div(shape.cols, 2);
 }
 

@@ -65,13 +65,13 @@ CastView<Nvfp4Scaling, none_const<C, S, W>> cast_view(Nvfp4<C, S, W> q) {
 template <class V>
 concept AnyCastView = std::same_as<V, CastView<typename V::scaling, V::writable>>;
 
-inline std::int64_t checked_count(std::string_view function, MatrixShape shape) {
+inline std::int64_t matrix_count(std::string_view function, MatrixShape shape) {
   return checked_count(function, Shape{shape.rows, shape.cols});
 }
 
 template <Scaling S>
 std::int64_t scale_count(std::string_view function, MatrixShape shape, ScaleLayout layout) {
-  if (checked_count(function, shape) == 0) return 0;
+  if (matrix_count(function, shape) == 0) return 0;
   return ScaleGrid::of<S>(shape, layout).count();
 }
 
@@ -83,7 +83,7 @@ class CastCall {
       : function_(function),
         device_(backend),
         check_(device_, function, 1),
-        count_(checked_count(function, shape)) {}
+        count_(matrix_count(function, shape)) {}
   CastCall(CastCall const&) = delete;
   CastCall& operator=(CastCall const&) = delete;
 
@@ -96,8 +96,9 @@ class CastCall {
   template <AnyCastView V>
   CodedMatrix matrix(std::string_view which, V const& view, MatrixShape shape, bool written) {
     using S = typename V::scaling;
+    void const* const codes = view.codes;
     // A view with const arrays is never written.
-    CodedMatrix matrix{static_cast<std::uint8_t*>(const_cast<void*>(view.codes)),
+    CodedMatrix matrix{const_cast<std::uint8_t*>(static_cast<std::uint8_t const*>(codes)),
                        const_cast<void*>(view.scales), shape,
                        ceil_div(shape.cols, codes_per_byte<typename S::Format>)};
     if (count_ > 0) matrix.grid = ScaleGrid::of<S>(shape, view.layout);

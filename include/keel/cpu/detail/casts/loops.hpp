@@ -69,7 +69,7 @@ class Patches {
 template <std::copyable T>
 class PatchCopies {
  public:
-  PatchCopies(Device<Cpu> const& device, Patches const& patches, int each = 1)
+  PatchCopies(Device<Cpu> const& device, Patches const& patches, std::int64_t each = 1)
       : each_(each),
         memory_(device, static_cast<std::size_t>(patches.threads() * each * items) * sizeof(T),
                 Lifetime::scratch) {}
@@ -89,7 +89,7 @@ class PatchCopies {
  private:
   static constexpr std::int64_t items = Patches::side * Patches::copy_stride;
 
-  int each_;
+  std::int64_t each_;
   Buffer<Cpu> memory_;
 };
 
