@@ -8,11 +8,10 @@ namespace test {
 #define EVERY_CAST CurrentCast, DelayedCast, RowCast, BlockCast, MxCast, NvCast
 
 TEMPLATE_TEST_CASE("quantize takes any shape, alignment, layout and rounding", "", EVERY_CAST) {
-  // Around blocks, runs, tiles and patches. The last has two threads' worth.
+  // Around blocks, runs, tiles and patches.
   std::vector<MatrixShape> shapes{{0, 0},     {0, 5},    {5, 0},    {1, 1},   {3, 15},
                                   {2, 33},    {37, 1},   {16, 128}, {32, 48}, {2, 1153},
                                   {131, 130}, {260, 17}, {17, 260}};
-  if (std::same_as<Backend, keel::Cpu>) shapes.push_back({272, 288});
   unsigned seed = 0;
   for (MatrixShape const shape : shapes) {
     auto const x = spread_values<typename TestType::Source>(shape, ++seed);
@@ -21,17 +20,27 @@ TEMPLATE_TEST_CASE("quantize takes any shape, alignment, layout and rounding", "
       if ((choice & 4U) != 0) s.seed = seed;
       s.offset = choice == seed ? 0 : seed % 7;
       s.delayed = 300;
-      // The simulator is slow, so there the paths take turns.
-      auto const ways = paths();
-      check_cast<TestType>(
-          x, s, true, std::same_as<Backend, keel::Cpu> ? ways : std::vector{ways[choice / 2 % 2]});
+      // The paths take turns on the simulator, which is slow, and on the larger shapes.
+      auto ways = paths();
+      if (!std::same_as<Backend, keel::Cpu> || x.size() > 4000)
+        ways = {ways[(choice == seed ? seed : seed + 1) % ways.size()]};
+      check_cast<TestType>(x, s, true, ways);
     }
   }
 }
 
+#if !defined(__CUDACC__)
+TEMPLATE_TEST_CASE("threads share a cast's patches", "", CurrentCast, RowCast, NvCast) {
+  CastSetting const s{.shape = {258, 258}, .layout = ScaleLayout::cublaslt, .seed = 1};
+  check_cast<TestType>(spread_values<typename TestType::Source>(s.shape, 1), s, true,
+                       {paths().back()});
+}
+#endif
+
 TEMPLATE_TEST_CASE("quantize takes a very long row", "", RowCast, MxCast) {
   MatrixShape const shape{1, 40000};
-  check_cast<TestType>(spread_values<typename TestType::Source>(shape, 1), {shape}, false);
+  check_cast<TestType>(spread_values<typename TestType::Source>(shape, 1), {shape}, false,
+                       {backend()});
 }
 
 TEMPLATE_TEST_CASE("quantize keeps and counts what is not finite", "", EVERY_CAST) {

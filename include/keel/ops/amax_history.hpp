@@ -38,6 +38,7 @@ struct AdvanceHistory {
 
 }  // namespace detail
 
+/// The settings of an `AmaxHistory`.
 struct AmaxHistoryOptions {
   int length = 16;  ///< The steps that are remembered, up to 4,096.
   int margin = 0;   ///< The largest of them is scaled to the format's largest / 2^margin.

@@ -3,6 +3,7 @@
 #include <concepts>
 #include <cstdint>
 #include <optional>
+#include <utility>
 
 #include <keel/ops/detail/cast_call.hpp>
 
@@ -19,6 +20,7 @@ template <class Q>
 concept WritableQuantized =
     Quantized<Q> && decltype(detail::cast_view(std::declval<Q>()))::writable;
 
+/// Where `quantize` counts, and how it rounds.
 struct QuantizeOptions {
   /// Added to, if given. It lies in the back end's memory.
   CastCounts* counts = nullptr;

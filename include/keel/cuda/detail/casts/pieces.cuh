@@ -3,6 +3,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include <keel/core/quantized.hpp>
 #include <keel/cuda/detail/casts/tuning.cuh>
