@@ -40,7 +40,7 @@ endfunction()
 
 # These serve both back ends: see support/backend.hpp.
 set(ops_cases ops/cast_test.cpp ops/accumulate_test.cpp ops/grad_stats_test.cpp ops/update_test.cpp
-  ops/state_test.cpp ops/alignment_test.cpp)
+  ops/state_test.cpp ops/alignment_test.cpp ops/int8_update_test.cpp)
 set(layer_cases
   ops/softmax_test.cpp ops/norm_test.cpp ops/cross_entropy_test.cpp ops/layer_bits_test.cpp)
 set(cast_cases ops/quantize_test.cpp ops/format_audit_test.cpp)
@@ -48,6 +48,7 @@ set(train_cases
   train/step/reference_test.cpp train/step/skip_test.cpp train/step/scale_test.cpp train/step/tensors_test.cpp
   train/step/rate_test.cpp train/step/memory_test.cpp train/step/own_policy_test.cpp train/step/large_test.cpp
   train/step/diagnosis_test.cpp train/step/probes_test.cpp train/step/groups_test.cpp
+  train/step/int8_test.cpp train/step/fp8_weights_test.cpp train/step/delayed_scale_test.cpp
   train/recovery/optimizer_test.cpp)
 
 keel_unity(kernel_files kernel.cpp ${ops_cases} core/float16_test.cpp core/exact_sum_test.cpp
@@ -65,7 +66,8 @@ set(engine_cases
   train/sharding/same_bits_test.cpp train/engine/accumulation_test.cpp train/engine/verdict_test.cpp
   train/sharding/borrowed_test.cpp train/engine/pass_test.cpp train/engine/start_test.cpp train/step/communicator_test.cpp
   train/engine/blame_test.cpp train/recovery/engine_test.cpp train/engine/cross_check_test.cpp
-  train/engine/failure_test.cpp train/engine/per_tensor_test.cpp train/state/run_state_test.cpp io/deepspeed/dispatch_test.cpp)
+  train/engine/failure_test.cpp train/engine/per_tensor_test.cpp train/state/run_state_test.cpp io/deepspeed/dispatch_test.cpp
+  train/engine/low_precision_test.cpp)
 
 include(io/checkpoint.cmake)
 

@@ -182,23 +182,4 @@ TEST_CASE("a block with a result that is not finite keeps all its state, and no 
   }
 }
 
-TEST_CASE("the bare update takes 8-bit state, with a master for fp16 weights") {
-  constexpr std::size_t count = 289;
-  Array<half> const weights(std::vector<half>(count, 1.0F));
-  Array<half> const grads(std::vector<half>(count, -2.0F));
-  Array<float> const master(std::vector<float>(count, 1.0F));
-  Array<std::uint8_t> const codes{std::vector<std::uint8_t>(count)};
-  Array<std::uint16_t> const scales{std::vector<std::uint16_t>(10)};
-  keel::UpdateTensor<half, half, keel::Int8State> tensor{
-      weights.data(), grads.data(), count, master.data(), {codes.data()}};
-  keel::Sgd const rule{.lr = 0x1p-14, .momentum = 0.5};
-  check_refused([&] { return keel::update(backend(), rule, tensor); }, {"slot_scales[0]", "null"});
-  tensor.slot_scales = {scales.data()};
-  for (std::int64_t const step : {1, 2}) keel::update(backend(), rule, tensor, {.step = step});
-  // The momentum is -2 and then -3, which 8 bits hold exactly.
-  CHECK(master.floats() == std::vector<float>(count, 1 + 5 * 0x1p-14F));
-  CHECK(weights.floats() == std::vector<float>(count, 1));
-  CHECK(codes.get() == std::vector<std::uint8_t>(count, 0xff));
-}
-
 }  // namespace test
