@@ -39,6 +39,7 @@ SUBJECTS = {
         "Loss scales": "policy/scale.* policy/*_scale.* policy/peer_scales.* train/share_scale.*",
         "Clipping": "policy/clip.* AnyClip",
         "Schedules": "policy/schedule.* policy/peer_schedules.* AnySchedule",
+        "fp8": "policy/fp8.*",
         "Storing state": "StatePolicy policy/state.* ElementAccess RandomBits math/rounding.*",
     },
     "Writing policies": {
@@ -71,6 +72,12 @@ SUBJECTS = {
         "Norms": "ops/norm.* NormMoments",
         "Losses": "ops/log_softmax.* ops/cross_entropy.* CrossEntropyResult",
     },
+    "Scaled casts": {
+        "Small floats": "core/small_float.*",
+        "Casts": "ops/quantize.* core/quantized.*",
+        "Scales and counts": "core/scaling.* ops/amax_history.*",
+        "Which format fits": "ops/format_audit.*",
+    },
     "Types and back ends": {
         "Element types": "core/float16.* core/element.*",
         "The CPU": "Backend cpu/*",
@@ -79,7 +86,7 @@ SUBJECTS = {
 }
 # What a program includes. A section names the first of these that brings all its entries.
 INCLUDES = """
-optimizer.hpp keel.hpp layers.hpp optimizer.cuh comm/mpi.hpp comm/nccl.cuh io/step_log.hpp
+optimizer.hpp keel.hpp layers.hpp quantize.hpp optimizer.cuh comm/mpi.hpp comm/nccl.cuh io/step_log.hpp
 io/safetensors.hpp io/load_weights.hpp io/export_weights.hpp io/checkpoint.hpp io/deepspeed.hpp
 io/transfer_state.hpp io/edit_weights.hpp io/deepspeed_dispatch.hpp interop/libtorch.hpp
 """.split()

@@ -22,7 +22,7 @@ keel_must_not_compile(policies.cpp
   "two schedules" "two sharding strategies" "this type is no policy" "CheckKind<double>"
   "not one that the optimizer's type names"
   "not one that the type names" "this Group's rule is not one" "Use keel::Engine"
-  "needs bf16 weights")
+  "needs bf16 weights" "unsigned second_moments")
 
 keel_must_not_compile(near_miss.cpp "errors: 13"
   "nearly an UpdateRule.*static void apply" "nearly a StatePolicy.*store_slot"

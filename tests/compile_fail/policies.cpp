@@ -1,5 +1,17 @@
 #include <keel/keel.hpp>
 
+struct Unmarked {
+  double lr = 1;
+  static constexpr int slots = 1;
+  using Coefficients = float;
+
+  [[nodiscard]] static float prepare(keel::RuleStep /*step*/) { return 1; }
+  template <keel::math::Value V>
+  static void apply(float /*rate*/, V& weight, V grad, V* /*slot*/) {
+    weight -= grad;
+  }
+};
+
 void build(keel::Parameters<keel::half> const& params) {
   using namespace keel;
   Optimizer const sound{Cpu{}, params, ClipNorm{}, AdamW{}, Group{"head", Lion{}}};
@@ -16,5 +28,6 @@ void build(keel::Parameters<keel::half> const& params) {
   Optimizer<Cpu, half, AdamW> const unnamed_rule{Cpu{}, params, Group{"head", Sgd{}}};
   Optimizer const sharded_optimizer{Cpu{}, params, Zero1{}};
   Optimizer const remainder_of_fp16{Cpu{}, params, RemainderState{}};
+  Optimizer const unmarked_slots{Cpu{}, params, Unmarked{}, Int8State{}};
 #endif
 }

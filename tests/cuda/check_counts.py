@@ -11,11 +11,18 @@ import tempfile
 from pathlib import Path
 
 BYTES = {"fp32": 30, "remainder": 28, "stochastic": 16}
+# The fewest bytes that a step can move, and the most that it may.
+NARROW_BYTES = {
+    "int8": (16.25, 16.5),
+    "stochastic_int8": (12.25, 12.5),
+    "fp8": (31, 31.2),
+    "mxfp8": (31.03, 31.2),
+}
 H100_SMS, H100_WARPS = 132, 2640
 PHASES = {
     "keel statistics": "stats_kernel",
     "keel decide": "decide_kernel",
-    "keel update": "DecidedUpdate",
+    "keel update": "Update",
 }
 
 
@@ -46,7 +53,7 @@ def measure(sms, state, tensors, each, zeroing=False):
         f"a parameter ({sectors:.2f} in sectors), {step['vector16_share']:.1%} in "
         f"16-byte accesses, {stats:.1f} + {update:.1f} instructions"
     )
-    assert step["launches"] <= 3, step["launches"]
+    assert step["launches"] <= (5 if "fp8" in state else 3), step["launches"]
     assert step["host_syncs"] == 0, step["host_syncs"]
     assert not step["allocations"], step["allocations"]
     assert step["local_bytes"] == 0, step["local_bytes"]
@@ -80,6 +87,8 @@ if __name__ == "__main__":
     for storage in BYTES:
         check_large(storage, 1, 1 << 20)
         check_large(storage, 500, 2048, zeroing=True)
+    for storage, (fewest, most) in NARROW_BYTES.items():
+        assert fewest <= measure(1, storage, 1, 1 << 19)[1] <= most
     for odd in ((500, 2001), (1000, 1000)):
         check_large("fp32", *odd)
         check_small(*odd)

@@ -377,7 +377,7 @@ class Step {
     // knows the names in a model of its own.
     if (report.cause == Cause::non_finite_loss || report.cause == Cause::abandoned) return;
     if (rank_ >= 0 && rank_ != report.rank) return;
-    if (blames_cast(report.cause)) {
+    if (blames_cast(report.cause) && progress.cast_scale >= 0) {
       report.tensor = tensors_.scaled(progress.cast_scale).name;
     } else if (progress.fault) {
       Tensor const& tensor = tensors_.at_position(progress.fault.position());
