@@ -23,7 +23,7 @@ inline void train_in_fp8(keel::Cpu backend, bfloat16* w, bfloat16* dw, bfloat16 
   auto const input = params.declare_scale<e4m3>("up.input");
   auto const gradient = params.declare_scale<e5m2>("up.output_grad");
   keel::Optimizer opt{backend, params, keel::AdamW{}, keel::Fp8{}};
-  // [/declare]
+  // [end]
   static_cast<void>(gradient);
 
   // [step]
@@ -35,7 +35,7 @@ inline void train_in_fp8(keel::Cpu backend, bfloat16* w, bfloat16* dw, bfloat16 
   // The rest of both passes goes here.
   keel::StepReport const report = opt.step(loss);
   if (report.cause != keel::Cause::none) std::cerr << keel::explain(report) << '\n';
-  // [/step]
+  // [end]
 }
 
 }  // namespace manual
