@@ -4,7 +4,8 @@ set(both_back_ends io/checkpoint/rules_test.cpp io/checkpoint/own_policies_test.
 set(checkpoint_cases
   io/checkpoint/resume_test.cpp io/checkpoint/damage_test.cpp io/checkpoint/keep_test.cpp
   io/checkpoint/crash_test.cpp io/checkpoint/format_test.cpp io/checkpoint/weights_test.cpp
-  io/checkpoint/cut_test.cpp io/checkpoint/shared_folder_test.cpp ${both_back_ends})
+  io/checkpoint/cut_test.cpp io/checkpoint/shared_folder_test.cpp io/checkpoint/quantized_test.cpp
+  ${both_back_ends})
 set(cuda_checkpoint_cases io/checkpoint/format_test.cpp io/checkpoint/cuda_test.cu ${both_back_ends})
 
 add_library(checkpoint_test_support INTERFACE)

@@ -16,7 +16,7 @@
 #include <utility>
 #include <vector>
 
-#include <keel/io/detail/safetensors/file_set.hpp>
+#include <keel/io/detail/safetensors/stored_weights.hpp>
 #include <keel/io/saturation.hpp>
 #include <keel/io/together.hpp>
 #include <keel/train/detail/state/run_values.hpp>
@@ -60,17 +60,22 @@ class WeightsReader {
     for (std::vector<std::string> const& names : state.tensors().names()) {
       Tensor const& tensor = state.tensors().all()[sources_.size()];
       bool const skip = skipped.contains(sources_.size());
-      std::vector<std::string>& found = sources_.emplace_back();
+      std::vector<StoredWeights>& found = sources_.emplace_back();
       for (std::string const& name : names) {
         std::string stored = options.prefix + (options.rename ? options.rename(name) : name);
         if (!set_.files().contains(stored)) continue;
         used.insert(stored);
-        if (skip) continue;
-        check_entry(tensor, stored, found, options.allow_resized);
-        found.push_back(std::move(stored));
+        if (skip) {
+          for (std::string const& scale : StoredWeights::scale_names(set_, stored))
+            used.insert(scale);
+          continue;
+        }
+        found.emplace_back(set_, std::move(stored));
+        used.insert(found.back().scales().begin(), found.back().scales().end());
+        check_shape(tensor, found, options.allow_resized);
       }
       if (found.empty()) report.missing.push_back(tensor.name);
-      complete = complete && !found.empty() && set_.entry(found[0]).count >= tensor.count;
+      complete = complete && !found.empty() && found[0].count >= tensor.count;
     }
     for (auto const& [name, file] : set_.files()) {
       if (!used.contains(name)) report.unused.push_back(name);
@@ -84,6 +89,7 @@ class WeightsReader {
       refuse(report.notes[0], report.unused.empty() ? "" : ", but has ", some_of(report.unused),
              "; see the options prefix, rename and allow_missing");
     }
+    check_bare_codes();
   }
 
   [[nodiscard]] bool has(TensorSlice const& slice) const { return !sources_[slice.tensor].empty(); }
@@ -91,19 +97,20 @@ class WeightsReader {
   void verify(Saturation& saturation) {
     std::vector<float> twin;
     for_each_block([&](TensorSlice const& part, std::span<float const> values) {
-      std::vector<std::string> const& names = sources_[part.tensor];
+      std::span<StoredWeights const> const sources = sources_[part.tensor];
+      std::string const& name = sources[0].name;
       saturation.add(part.tensor, values);
       if (!state_.tensors().all()[part.tensor].options.frozen && !all_fit(DType::f32, values)) {
         auto const bad = std::ranges::find_if(
             values, [](float value) { return magnitude_bits(value) >= infinity_bits; });
-        refuse_entry(set_.file_of(names[0]), names[0], "has ", *bad, " at index ",
+        refuse_entry(set_.file_of(name), name, "has ", *bad, " at index ",
                      part.offset + (bad - values.begin()), ", as fp32");
       }
-      for (std::string const& name : std::span(names).subspan(1)) {
+      for (StoredWeights const& other : sources.subspan(1)) {
         twin.resize(values.size());
-        set_.read(name, part.offset, twin);
+        other.read(part.offset, twin);
         if (std::memcmp(twin.data(), values.data(), values.size_bytes()) != 0)
-          differs(name, names[0]);
+          differs(other.name, name);
       }
     });
   }
@@ -124,38 +131,49 @@ class WeightsReader {
                  ", but the program ties them");
   }
 
-  void check_entry(Tensor const& tensor, std::string const& name,
-                   std::vector<std::string> const& earlier, bool allow_resized) {
-    Entry const& entry = set_.entry(name);
-    Path const file = set_.file_of(name);
-    require_floats(file, name, entry.dtype);
-    bool const other =
-        earlier.empty() ? entry.shape != tensor.shape : entry.count != set_.entry(earlier[0]).count;
-    bool const resizable = earlier.empty() && differ_only_in_rows(entry.shape, tensor.shape);
+  /// Of the last of a tensor's sources.
+  void check_shape(Tensor const& tensor, std::span<StoredWeights const> found, bool allow_resized) {
+    StoredWeights const& entry = found.back();
+    bool const first = found.size() == 1;
+    bool const other = first ? entry.shape != tensor.shape : entry.count != found[0].count;
+    bool const resizable = first && differ_only_in_rows(entry.shape, tensor.shape);
     if (other && resizable && allow_resized) {
       report.resized.push_back(tensor.name);
     } else if (other) {
-      refuse_entry(file, name, "has the shape ", to_string(entry.shape), ", but '", tensor.name,
-                   "' has ", to_string(tensor.shape), "; see the option",
+      refuse_entry(set_.file_of(entry.name), entry.name, "has the shape ", to_string(entry.shape),
+                   ", but '", tensor.name, "' has ", to_string(tensor.shape), "; see the option",
                    resizable ? "s allow_resized and skip" : " skip");
     }
-    if (stored_bits(entry.dtype) > 8) return;
-    for (char const* const suffix : {"_scale", "_scale_inv"}) {
-      if (!set_.files().contains(name + suffix)) continue;
-      refuse_entry(file, name, "is quantised, and means nothing without ", excerpt(name + suffix),
-                   "; dequantise the model first");
+  }
+
+  /// Some models are cast to fp8 with no scales at all. One with only some has lost the others.
+  void check_bare_codes() {
+    std::vector<std::string> bare;
+    StoredWeights const* scaled = nullptr;
+    for (std::vector<StoredWeights> const& found : sources_) {
+      for (StoredWeights const& source : found) {
+        if (source.is_bare()) bare.push_back(source.name);
+        if (!source.scales().empty()) scaled = &source;
+      }
     }
+    if (bare.empty()) return;
+    if (scaled != nullptr) {
+      refuse_entry(set_.file_of(bare[0]), bare[0], "has 8 bits and no ",
+                   excerpt(bare[0] + "_scale"), ", though ", excerpt(scaled->name),
+                   " has its scales");
+    }
+    note(" has 8-bit matrices with no scales, which are loaded as they are: ", bare);
   }
 
   void for_each_block(std::function<void(TensorSlice const&, std::span<float const>)> const& take) {
     std::vector<float> values;
     for (TensorSlice const& slice : state_.owned()) {
       if (!has(slice)) continue;
-      std::int64_t const stored = set_.entry(sources_[slice.tensor][0]).count;
+      std::int64_t const stored = sources_[slice.tensor][0].count;
       slice.part(0, std::clamp<std::int64_t>(stored - slice.offset, 0, slice.count))
           .for_each_part([&](TensorSlice const& part) {
             values.resize(static_cast<std::size_t>(part.count));
-            set_.read(sources_[part.tensor][0], part.offset, values);
+            sources_[part.tensor][0].read(part.offset, values);
             take(part, values);
           });
     }
@@ -163,7 +181,7 @@ class WeightsReader {
 
   RunState& state_;
   SafetensorsSet set_;
-  std::vector<std::vector<std::string>> sources_;  ///< Each tensor's names in the file.
+  std::vector<std::vector<StoredWeights>> sources_;  ///< What the file has of each tensor.
 };
 
 inline LoadedWeights read_weights(RunState& state, Path const& path,
@@ -186,9 +204,11 @@ inline LoadedWeights read_weights(RunState& state, Path const& path,
 }  // namespace detail::disk
 
 /// Collective. Sets weights and masters from a safetensors file, a model.safetensors.index.json or
-/// a folder with either. Each rank reads only its part. Slots and counters stay as they are.
-/// @throws std::invalid_argument for a bad file, a missing tensor, another shape, or a value that
-/// is not finite; std::system_error if a file cannot be read. Both leave the run unchanged.
+/// a folder with either. Each rank reads only its part. fp8 and fp4 codes are multiplied by their
+/// scales. Slots and counters stay as they are.
+/// @throws std::invalid_argument for a bad file, a missing tensor or scale, another shape, or a
+/// value that is not finite; std::system_error if a file cannot be read. Both leave the run
+/// unchanged.
 template <Checkpointable Run>
 [[nodiscard]] LoadedWeights load_weights(Run& run, std::filesystem::path const& path,
                                          LoadWeightsOptions const& options = {}) {

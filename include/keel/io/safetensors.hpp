@@ -73,20 +73,18 @@ class SafetensorsFile {
     return *tensor;
   }
 
-  /// Copies a tensor of 8- to 64-bit floats to the host array `to`, rounding to nearest even.
+  /// Copies a tensor of floats to the host array `to`, rounding to nearest even. No scale is
+  /// applied.
   /// @throws std::invalid_argument if it is missing, or has another type or another shape than
   /// `shape`.
   template <Element T>
   void read(std::string_view name, T* to, Shape const& shape) const {
-    using namespace detail;
+    using namespace detail::disk;
     StoredTensor const& tensor = floating(name);
-    if (tensor.shape != shape) {
-      fail(name, "has the shape ", to_string(tensor.shape), ", not ", to_string(shape));
-    }
-    if (tensor.count == 0) return;
-    if (to == nullptr) fail(name, "cannot be read to a null pointer");
-    disk::decode(tensor.dtype, tensor.bytes.data(),
-                 std::span(to, static_cast<std::size_t>(tensor.count)));
+    check_destination(tensor, to, shape);
+    std::span const values(to, static_cast<std::size_t>(tensor.count));
+    tensor.dtype == "F4" ? decode_fp4(tensor.bytes.data(), 0, values)
+                         : decode(tensor.dtype, tensor.bytes.data(), values);
   }
 
   /// The same into a new vector, whatever the shape.
@@ -98,6 +96,26 @@ class SafetensorsFile {
     return values;
   }
 
+  /// Copies the codes of a tensor that is stored in `Code`'s format, or as `U8`, to a host array of
+  /// `e4m3`, `e5m2`, `e8m0` or `e2m1x2`. `shape` is the file's, which for `F4` counts elements and
+  /// not pairs.
+  /// @throws std::invalid_argument if it is missing, or has another type or another shape.
+  template <detail::disk::SmallCode Code>
+  void read(std::string_view name, Code* to, Shape const& shape) const {
+    StoredTensor const& tensor = coded(name, detail::disk::stored_name<Code>());
+    check_destination(tensor, to, shape);
+    std::ranges::copy(tensor.bytes, reinterpret_cast<std::byte*>(to));
+  }
+
+  /// The same into a new vector, whatever the shape.
+  template <detail::disk::SmallCode Code>
+  [[nodiscard]] std::vector<Code> read(std::string_view name) const {
+    StoredTensor const& tensor = coded(name, detail::disk::stored_name<Code>());
+    std::vector<Code> codes(tensor.bytes.size());
+    read(name, codes.data(), tensor.shape);
+    return codes;
+  }
+
  private:
   template <detail::Printable... Parts>
   [[noreturn]] void fail(std::string_view tensor, Parts const&... parts) const {
@@ -106,8 +124,22 @@ class SafetensorsFile {
 
   [[nodiscard]] StoredTensor const& floating(std::string_view name) const {
     StoredTensor const& tensor = at(name);
-    detail::disk::require_floats(path_, name, tensor.dtype);
+    if (tensor.dtype != "F4") detail::disk::require_floats(path_, name, tensor.dtype);
     return tensor;
+  }
+
+  [[nodiscard]] StoredTensor const& coded(std::string_view name, std::string_view dtype) const {
+    StoredTensor const& tensor = at(name);
+    if (tensor.dtype != dtype && tensor.dtype != "U8")
+      fail(name, "is ", tensor.dtype, ", not ", dtype);
+    return tensor;
+  }
+
+  void check_destination(StoredTensor const& tensor, void const* to, Shape const& shape) const {
+    using namespace detail;
+    if (tensor.shape != shape)
+      fail(tensor.name, "has the shape ", to_string(tensor.shape), ", not ", to_string(shape));
+    if (to == nullptr && tensor.count > 0) fail(tensor.name, "cannot be read to a null pointer");
   }
 
   std::string path_;

@@ -2,35 +2,9 @@
 #include <keel/io/load_weights.hpp>
 #include <keel/io/safetensors.hpp>
 
-#include "io/checkpoint/support.hpp"
+#include "io/checkpoint/stored.hpp"
 
 namespace test {
-namespace {
-
-struct Stored {
-  std::string name;
-  std::string dtype;
-  keel::Shape shape;
-  std::string bytes;
-};
-
-template <std::convertible_to<double> T>
-std::string repeated(T value, std::size_t count) {
-  std::vector<T> const values(count, value);
-  return {reinterpret_cast<char const*>(values.data()), count * sizeof(T)};
-}
-
-void write_tensors(Path const& path, std::vector<Stored> const& tensors) {
-  std::vector<keel::detail::disk::Entry> entries;
-  std::string data;
-  for (Stored const& tensor : tensors) {
-    entries.push_back({tensor.name, tensor.dtype, tensor.shape});
-    data += tensor.bytes;
-  }
-  write_file(path, keel::detail::disk::lay_out(entries) + data);
-}
-
-}  // namespace
 
 TEST_CASE("exported weights are whole tensors, and the same file from any layout") {
   Folder const folder;
@@ -139,7 +113,7 @@ TEST_CASE("weights that would be wrong are refused before any is loaded") {
   check({{"w", "F32", {2, 1}, good.bytes}}, "has the shape {2, 1}, but 'w' has {2}");
   check({{"w", "I32", 2, good.bytes}}, "is I32");
   check({{"w", "F32", 2, repeated(1.0F, 1) + repeated(NAN, 1)}}, "has nan at index 1");
-  check({{"w", "F8_E4M3", 2, "ab"}, {"w_scale_inv", "F32", 2, good.bytes}}, "quantised");
+  check({{"w", "F8_E4M3", 2, "ab"}, {"w_scale_inv", "F32", 2, good.bytes}}, "need one scale");
   check({good, {"head", "F32", 2, repeated(2.0F, 2)}}, "the program ties them");
   for (auto const& [index, cause] :
        {std::pair(R"({"weight_map": {"w": "../w"}})", "inside the same folder"),

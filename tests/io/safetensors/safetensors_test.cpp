@@ -91,6 +91,26 @@ TEST_CASE("8-bit floats are converted") {
   CHECK(values("F8_E8M0") == Floats{0x1p-126F, 0x1p65F, 0x1p-4F, 0x1p-3F, 1, 2});
 }
 
+TEST_CASE("small floats are read as codes, and fp4 also as values") {
+  Folder const folder;
+  auto const holding = [&](std::string const& dtype, std::string const& shape) {
+    return open(folder, file_of("{" + entry("q", dtype, shape, "0,2") + "}", "\x21\xf7"));
+  };
+  CHECK(holding("F8_E4M3", "2").read<keel::e4m3>("q")[1].bits == 0xf7);
+  CHECK(holding("F8_E5M2", "2").read<keel::e5m2>("q")[0].bits == 0x21);
+  CHECK(holding("F8_E8M0", "2").read<keel::e8m0>("q")[1].bits == 0xf7);
+  CHECK(holding("U8", "2").read<keel::e2m1x2>("q")[1].bits == 0xf7);
+
+  SafetensorsFile const fp4 = holding("F4", "1,4");
+  CHECK(fp4.read<float>("q") == std::vector<float>{0.5F, 1, 6, -6});
+  std::vector<keel::e2m1x2> pairs = fp4.read<keel::e2m1x2>("q");
+  REQUIRE(pairs.size() == 2);
+  CHECK(static_cast<float>(pairs[0].second()) == 1);
+  check_refused([&] { fp4.read("q", pairs.data(), {1, 2}); }, {"'q'", "{1, 4}", "{1, 2}"});
+  check_refused([&] { fp4.read<keel::e2m1x2>("q", nullptr, {1, 4}); }, {"'q'", "null"});
+  check_refused([&] { return fp4.read<keel::e4m3>("q"); }, {"'q'", "is F4, not F8_E4M3"});
+}
+
 TEST_CASE("a safetensors file may hold nothing") {
   CHECK(open(Folder(), file_of("{}", "")).tensors().empty());
   CHECK(open(Folder(), file_of(R"({"__metadata__":null})", "")).metadata().empty());

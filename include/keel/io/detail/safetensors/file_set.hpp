@@ -60,15 +60,19 @@ class SafetensorsSet {
     return *found;
   }
 
-  /// Elements of a floating-point tensor, from number `first`.
-  void read(std::string const& name, std::int64_t first, std::span<float> values) {
+  /// Elements of a tensor whose bytes are floats of `dtype`, from number `first`.
+  void read(std::string const& name, std::string_view dtype, std::int64_t first,
+            std::span<float> values) {
     Entry const& from = entry(name);
     if (Path const file = file_of(name); !open_ || open_->path() != file)
       open_.emplace(File::open(file));
-    std::int64_t const size = stored_bits(from.dtype) / 8;
-    bytes_.resize(values.size() * static_cast<std::size_t>(size));
-    open_->read(from.position + first * size, bytes_);
-    decode(from.dtype, bytes_.data(), values);
+    std::int64_t const bits = stored_bits(dtype);
+    std::int64_t const start = first * bits / 8;
+    bytes_.resize(
+        static_cast<std::size_t>(ceil_div((first + std::ssize(values)) * bits, 8) - start));
+    open_->read(from.position + start, bytes_);
+    dtype == "F4" ? decode_fp4(bytes_.data(), static_cast<std::size_t>(first % 2), values)
+                  : decode(dtype, bytes_.data(), values);
   }
 
  private:

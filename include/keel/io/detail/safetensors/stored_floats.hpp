@@ -13,6 +13,7 @@
 #include <utility>
 
 #include <keel/core/element.hpp>
+#include <keel/core/small_float.hpp>
 
 // The element types of safetensors files, to and from keel's.
 namespace keel::detail::disk {
@@ -33,7 +34,7 @@ inline std::int64_t stored_bits(std::string_view dtype) {
   return 0;
 }
 
-/// The format does not say how floats of less than a byte are packed.
+/// Whether elements are floats of whole bytes.
 inline bool is_convertible_float(std::string_view dtype) {
   return dtype == "BF16" || (dtype.starts_with('F') && stored_bits(dtype) >= 8);
 }
@@ -43,18 +44,28 @@ inline char const* stored_name(DType type) {
   return type == DType::f16 ? "F16" : "BF16";
 }
 
-inline float float8_value(std::string_view dtype, int code) {
-  auto const nan = bit_cast<float>(0x7fc00000U);
-  if (dtype == "F8_E5M2") return half::from_bits(static_cast<std::uint16_t>(code << 8));
-  if (dtype == "F8_E8M0") return code == 0xff ? nan : std::ldexp(1.0F, code - 127);
-  // The rest have no infinity. FNUZ spends the negative zero on NaN, and has a bias one higher.
-  bool const fnuz = dtype.ends_with("FNUZ");
-  if (fnuz ? code == 0x80 : (code & 0x7f) == 0x7f) return nan;
+/// A type with the bits of `e4m3`, `e5m2`, `e8m0` or `e2m1x2`.
+template <class T>
+concept SmallCode = Fp8Type<T> || StoredAs<T, e8m0> || StoredAs<T, e2m1x2>;
+
+template <SmallCode T>
+char const* stored_name() {
+  if (StoredAs<T, e4m3>) return "F8_E4M3";
+  if (StoredAs<T, e5m2>) return "F8_E5M2";
+  return StoredAs<T, e8m0> ? "F8_E8M0" : "F4";
+}
+
+inline float float8_value(std::string_view dtype, std::uint8_t code) {
+  if (dtype == "F8_E4M3") return static_cast<float>(e4m3::from_bits(code));
+  if (dtype == "F8_E5M2") return static_cast<float>(e5m2::from_bits(code));
+  if (dtype == "F8_E8M0") return static_cast<float>(e8m0::from_bits(code));
+  // FNUZ has no infinity, spends the negative zero on NaN, and has a bias one higher.
+  if (code == 0x80) return bit_cast<float>(0x7fc00000U);
   int const width = dtype.starts_with("F8_E4M3") ? 3 : 2;
-  int const bias = (64 >> width) - (fnuz ? 0 : 1);
   int const exponent = (code & 0x7f) >> width;
   int const digits = (code & ((1 << width) - 1)) | (exponent > 0 ? 1 << width : 0);
-  float const size = std::ldexp(static_cast<float>(digits), (std::max)(exponent, 1) - bias - width);
+  float const size =
+      std::ldexp(static_cast<float>(digits), (std::max)(exponent, 1) - (64 >> width) - width);
   return code >= 0x80 ? -size : size;
 }
 
@@ -73,6 +84,16 @@ void convert(void const* from, void* to, std::size_t count) {
   }
 }
 
+/// From element `first`. As in PyTorch and CUDA, a pair's first element is in the low bits.
+template <Element T>
+void decode_fp4(std::byte const* from, std::size_t first, std::span<T> to) {
+  for (T& element : to) {
+    e2m1x2 const pair{static_cast<std::uint8_t>(from[first / 2])};
+    Native<T> const value = static_cast<float>(first++ % 2 == 0 ? pair.first() : pair.second());
+    std::memcpy(static_cast<void*>(&element), &value, sizeof(T));
+  }
+}
+
 /// @pre `is_convertible_float(dtype)`.
 template <Element T>
 void decode(std::string_view dtype, std::byte const* from, std::span<T> to) {
@@ -82,7 +103,7 @@ void decode(std::string_view dtype, std::byte const* from, std::span<T> to) {
   if (dtype == "F32") return convert<float, To>(from, to.data(), to.size());
   if (dtype == "F64") return convert<double, To>(from, to.data(), to.size());
   std::array<To, 256> table{};
-  for (int code = 0; To & value : table) value = float8_value(dtype, code++);
+  for (std::uint8_t code = 0; To & value : table) value = float8_value(dtype, code++);
   for (T& element : to)
     std::memcpy(static_cast<void*>(&element), &table[static_cast<std::size_t>(*from++)], sizeof(T));
 }
@@ -92,6 +113,13 @@ inline std::span<std::byte const> encode(DType type, std::span<float> values) {
   if (type == DType::f16) convert<float, half>(values.data(), values.data(), values.size());
   if (type == DType::bf16) convert<float, bfloat16>(values.data(), values.data(), values.size());
   return std::as_bytes(values).first(values.size() * static_cast<std::size_t>(size_of(type)));
+}
+
+/// The bits of the largest magnitude, which a NaN is.
+inline std::uint32_t largest_magnitude(std::span<float const> values) {
+  std::uint32_t amax = 0;
+  for (float const value : values) amax = (std::max)(amax, magnitude_bits(value));
+  return amax;
 }
 
 /// Whether `type` holds every value as a finite number.
