@@ -7,14 +7,15 @@ set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)  # For the CUDA runtime.
 
 # First, because it is the longest to compile.
 if(TARGET keel::cuda)
-  nanobind_add_module(_cuda NB_DOMAIN keel NB_SUPPRESS_WARNINGS NOMINSIZE src/cuda_kernels.cu src/cuda_module.cpp)
+  nanobind_add_module(_cuda NB_DOMAIN keel NB_SUPPRESS_WARNINGS NOMINSIZE
+    src/cuda_kernels.cu src/cuda_casts.cu src/cuda_module.cpp)
   target_link_libraries(_cuda PRIVATE keel::cuda keel_warnings)
   install(TARGETS _cuda DESTINATION keel_torch COMPONENT python)
 endif()
 
 nanobind_add_module(_core NB_DOMAIN keel NB_SUPPRESS_WARNINGS NOMINSIZE
-  src/cpu_kernels.cpp src/int8_slot.cpp src/module.cpp)
-set_source_files_properties(src/module.cpp PROPERTIES COMPILE_OPTIONS -O1)
+  src/cpu_kernels.cpp src/cpu_casts.cpp src/int8_slot.cpp src/module.cpp src/bind_casts.cpp)
+set_source_files_properties(src/module.cpp src/bind_casts.cpp PROPERTIES COMPILE_OPTIONS -O1)
 target_link_libraries(_core PRIVATE keel::keel keel_warnings)
 install(TARGETS _core DESTINATION keel_torch COMPONENT python)
 

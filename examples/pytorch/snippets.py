@@ -67,6 +67,26 @@ def resume(model: Any, opt: keel_torch.Optimizer, folder: Any) -> None:
     # [end]
 
 
+def fp8_product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    # [casts]
+    a, b = keel_torch.quantize(x), keel_torch.quantize(weight, count=True)
+    y = torch._scaled_mm(a.codes, b.codes.t(), a.scale, b.scale.t(), out_dtype=torch.bfloat16)
+    print(b.counts().flushed, (keel_torch.dequantize(b) - weight).abs().max())
+    # [end]
+    return y
+
+
+def delayed(gradients: Iterable[torch.Tensor], device: str) -> keel_torch.Quantized:
+    # [delayed]
+    history = keel_torch.AmaxHistory(torch.float8_e5m2, length=16, device=device)
+
+    for gradient in gradients:
+        q = keel_torch.quantize(gradient, scaling=history, transposed=True)
+        history.advance()
+    # [end]
+    return q
+
+
 def trainer(model: Any, args: Any, data: Any) -> keel_torch.Report:
     # [trainer]
     trainer = keel_torch.hf.Trainer(model=model, args=args, train_dataset=data, global_batch=512)

@@ -9,7 +9,10 @@ import torch as _torch  # noqa: F401
 
 from ._core import DivergenceGuard, DynamicScale, HeadroomScale, Rollback, SpikeGuard
 from .audit import Misfit, audit_fp16
+from .casts import Quantized, dequantize, quantize
+from .counts import CastCounts
 from .fp32 import keep_in_fp32
+from .history import AmaxHistory
 from .optimizer import Optimizer
 from .report import Report, TrainingError
 from .rules import SGD, Adam, AdamW, Lion
@@ -20,6 +23,8 @@ __all__ = [
     "SGD",
     "Adam",
     "AdamW",
+    "AmaxHistory",
+    "CastCounts",
     "DivergenceGuard",
     "DynamicScale",
     "GradScaler",
@@ -27,13 +32,16 @@ __all__ = [
     "Lion",
     "Misfit",
     "Optimizer",
+    "Quantized",
     "Report",
     "Rollback",
     "SpikeGuard",
     "TrainingError",
     "Watch",
     "audit_fp16",
+    "dequantize",
     "keep_in_fp32",
+    "quantize",
     "watch",
 ]
 

@@ -241,3 +241,68 @@ class Step:
     def own_record_address(self) -> int: ...
 
     def all_records_address(self) -> int: ...
+
+class CodeKind(enum.Enum):
+    e4m3 = 0
+
+    e5m2 = 1
+
+    e2m1 = 2
+
+class ScalingKind(enum.Enum):
+    tensor = 0
+
+    delayed = 1
+
+    row = 2
+
+    block = 3
+
+    mxfp8 = 4
+
+    nvfp4 = 5
+
+class ScaleLayout(enum.Enum):
+    cublaslt = 1
+
+    row_major = 0
+
+class MxRounding(enum.Enum):
+    up = 0
+
+    floor = 1
+
+class Recipe:
+    def __init__(self, code: CodeKind, scaling: ScalingKind, layout: ScaleLayout, rounding: MxRounding = MxRounding.up) -> None: ...
+
+class Coded:
+    def __init__(self, codes: int, scales: int, tensor_scale: int, history_counts: int = 0) -> None: ...
+
+class Values:
+    def __init__(self, address: int, dtype: DType, rows: int, cols: int) -> None: ...
+
+def scale_grid(scaling: ScalingKind, layout: ScaleLayout, rows: int, cols: int) -> tuple[int, int]: ...
+
+TENSOR_SCALE_BYTES: int = 32
+
+INVERSE_OFFSET: int = 16
+
+COUNTS_BYTES: int = 40
+
+HISTORY_COUNTS_OFFSET: int = 32
+
+HISTORY_LAST_OFFSET: int = 72
+
+def read_counts(host_address: int) -> tuple: ...
+
+def history_state(code: CodeKind, length: int, margin: int, amaxes: Sequence[float] | None = None) -> bytes: ...
+
+class Casts:
+    def quantize(self, place: int, recipe: Recipe, to: Coded, transposed: Coded | None, values: Values, counts: int = 0, seed: int | None = None) -> None: ...
+
+    def dequantize(self, place: int, recipe: Recipe, to: Values, coded: Coded) -> None: ...
+
+    def advance(self, place: int, code: CodeKind, state: int, amaxes: int, length: int, margin: int) -> None: ...
+
+def casts() -> Casts:
+    """The CPU's casts."""

@@ -52,9 +52,9 @@ class Settings:
     def native(self) -> _core.Settings:
         """Refuses a setting of the wrong kind. The native step checks the values."""
         states = _core.StateKind.__members__
-        _require("state", self.state, self.state in states, " or ".join(map(repr, states)))
+        require("state", self.state, self.state in states, " or ".join(map(repr, states)))
         clip = self.max_grad_norm
-        _require(
+        require(
             "max_grad_norm",
             clip,
             clip is None or (_is_number(clip) and 0 < clip < float("inf")),
@@ -62,14 +62,12 @@ class Settings:
         )
         for name in ("seed", "skip_budget"):
             value = getattr(self, name)
-            _require(name, value, isinstance(value, int) and abs(value) < 2**63, "a 63-bit integer")
+            require(name, value, isinstance(value, int) and abs(value) < 2**63, "a 63-bit integer")
         group = self.process_group
         known = group is None or group is False or isinstance(group, ProcessGroup)
-        _require("process_group", group, known, "a ProcessGroup of this rank's, None or False")
+        require("process_group", group, known, "a ProcessGroup of this rank's, None or False")
         rollback = Rollback() if self.rollback is True else self.rollback or None
-        _require(
-            "rollback", rollback, isinstance(rollback, Rollback | None), "a bool or a Rollback"
-        )
+        require("rollback", rollback, isinstance(rollback, Rollback | None), "a bool or a Rollback")
         guards = self._guards()
         if rollback is not None:
             guards.setdefault(DivergenceGuard, DivergenceGuard())
@@ -90,7 +88,7 @@ class Settings:
             return scale
         if scale in ("dynamic", "headroom"):
             return DynamicScale() if scale == "dynamic" else HeadroomScale()
-        _require(
+        require(
             "loss_scale",
             scale,
             _is_number(scale) and 2**-126 <= float(scale) <= 2**126,
@@ -103,7 +101,7 @@ class Settings:
         listed = given if isinstance(given, list | tuple) else [given]
         guards = {type(guard): guard for guard in listed if isinstance(guard, Guard)}
         wanted = "a bool, or at most one SpikeGuard and one DivergenceGuard"
-        _require("guards", given, len(guards) == len(listed), wanted)
+        require("guards", given, len(guards) == len(listed), wanted)
         return guards
 
 
@@ -111,6 +109,6 @@ def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
-def _require(name: str, value: object, holds: bool, wanted: str) -> None:
+def require(name: str, value: object, holds: bool, wanted: str) -> None:
     if not holds:
         raise ValueError(f"keel: {name} must be {wanted}, but is {value!r}")

@@ -5,13 +5,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from importlib import import_module
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from . import _core
+from ._devices import module_for, place_on
 from ._evidence import Evidence
 from ._ranks import Group
 from ._settings import Settings
@@ -176,27 +176,15 @@ class Stepper:
 
 @contextmanager
 def _running(kernels: _core.Kernels, device: torch.device) -> Iterator[None]:
-    if device.type == "cpu":
-        kernels.run_on(torch.get_num_threads())
+    with place_on(device) as place:
+        kernels.run_on(place)
         yield
-    else:
-        with torch.cuda.device(device):
-            kernels.run_on(torch.cuda.current_stream().cuda_stream)
-            yield
 
 
 def _kernels_for(device: torch.device) -> _core.Kernels:
-    if device.type == "cpu":
-        return _core.kernels()
-    try:
-        cuda = import_module("._cuda", __package__)
-    except ModuleNotFoundError as error:
-        raise RuntimeError(
-            f"keel: the parameters are on {device}, but keel-torch was built where there was no "
-            "nvcc; put the CUDA Toolkit's on PATH, and install keel-torch again"
-        ) from error
-    with torch.cuda.device(device):
-        kernels: _core.Kernels = cuda.kernels()
+    module = module_for(device)
+    with place_on(device):
+        kernels: _core.Kernels = module.kernels()
     return kernels
 
 

@@ -6,16 +6,13 @@
 
 #include <keel/core/detail/memory.hpp>
 
+#include "address.hpp"
 #include "kernels.hpp"
 
 namespace keel::python {
 
 /// Returns the address of so many bytes, which the caller of the module keeps alive.
 using Allocator = std::function<std::uintptr_t(std::size_t)>;
-
-inline void* at_address(std::uintptr_t address) {
-  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
-}
 
 /// The back end of any `Kernels`, on PyTorch's memory.
 struct Borrowed {

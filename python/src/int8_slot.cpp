@@ -9,7 +9,8 @@
 #include <keel/cpu/detail/scalar_host.hpp>
 #include <keel/train/detail/state/int8_values.hpp>
 
-#include "borrowed.hpp"
+#include "address.hpp"
+#include "rule.hpp"
 
 namespace keel::python {
 namespace {
@@ -21,7 +22,7 @@ template <std::invocable<detail::Int8Values&, std::size_t, std::size_t> Visit>
 void for_each_part(Int8Slot const& slot, Visit visit) {
   detail::TypedArray array{at_address(slot.codes),
                            DType::bf16,
-                           {static_cast<std::uint16_t*>(at_address(slot.scales)),
+                           {at_address<std::uint16_t>(slot.scales),
                             detail::Int8Slots<AnyRule>::code(slot.slot), 0, slot.count}};
   auto const count = static_cast<std::size_t>(slot.count);
   for (std::size_t first = 0; first < count; first += part_size) {
@@ -35,7 +36,7 @@ void for_each_part(Int8Slot const& slot, Visit visit) {
 }  // namespace
 
 void Int8Slot::read(std::uintptr_t bf16_values) const {
-  auto* const to = static_cast<bfloat16*>(at_address(bf16_values));
+  auto* const to = at_address<bfloat16>(bf16_values);
   std::array<float, part_size> wide;
   for_each_part(*this, [&](detail::Int8Values& part, std::size_t first, std::size_t length) {
     auto const values = std::span(wide).first(length);
@@ -45,7 +46,7 @@ void Int8Slot::read(std::uintptr_t bf16_values) const {
 }
 
 void Int8Slot::write(std::uintptr_t fp32_values) const {
-  auto const* const from = static_cast<float const*>(at_address(fp32_values));
+  auto const* const from = at_address<float const>(fp32_values);
   for_each_part(*this, [&](detail::Int8Values& part, std::size_t first, std::size_t length) {
     part.write(detail::HostDevice{}, {from + first, length});
   });

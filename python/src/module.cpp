@@ -11,6 +11,7 @@
 
 #include <keel/core/explain.hpp>
 
+#include "bind_casts.hpp"
 #include "cpu_kernels.hpp"
 #include "int8_slot.hpp"
 #include "step.hpp"
@@ -217,4 +218,5 @@ NB_MODULE(_core, module) {             // NOLINT(performance-unnecessary-value-p
   keel::python::bind_descriptions(module);
   keel::python::bind_int8_slot(module);
   keel::python::bind_step(module);
+  keel::python::bind_casts(module);
 }

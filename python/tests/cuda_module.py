@@ -33,11 +33,42 @@ def made(name, *arguments):
     return handle.value or 0
 
 
-class Run:
+class Memory:
+    """The device's or the host's."""
+
+    def __init__(self, on_cuda):
+        self.on_cuda, self.held = on_cuda, []
+
+    def allocate(self, size):
+        if self.on_cuda:
+            return made("Malloc", size)
+        self.held.append(torch.empty(size, dtype=torch.uint8))
+        return self.held[-1].data_ptr()
+
+    def copy(self, to, source, size):
+        if self.on_cuda and size > 0:
+            cuda("DeviceSynchronize")
+            cuda("Memcpy", to, source, size, 4)
+            cuda("DeviceSynchronize")
+        elif size > 0:
+            ctypes.memmove(to, source, size)
+
+    def place(self, tensor):
+        address = self.allocate(tensor.nbytes)
+        self.copy(address, tensor.data_ptr(), tensor.nbytes)
+        return address
+
+    def fetch(self, address, size):
+        found = torch.empty(size, dtype=torch.uint8)
+        self.copy(found.data_ptr(), address, size)
+        return found.tolist()
+
+
+class Run(Memory):
     """One rank's step, with copies of the same tensors on either back end."""
 
     def __init__(self, on_cuda, rule, state, types, sizes, rank=0, world=1, **settings):
-        self.on_cuda, self.held = on_cuda, []
+        super().__init__(on_cuda)
         self.kernels = (_cuda if on_cuda else _core).kernels()
         self.use_new_stream()
         torch.manual_seed(1)
@@ -68,25 +99,6 @@ class Run:
             self.stream = made("StreamCreateWithFlags", 1)
             self.kernels.run_on(self.stream)
 
-    def allocate(self, size):
-        if self.on_cuda:
-            return made("Malloc", size)
-        self.held.append(torch.empty(size, dtype=torch.uint8))
-        return self.held[-1].data_ptr()
-
-    def copy(self, to, source, size):
-        if self.on_cuda and size > 0:
-            cuda("DeviceSynchronize")
-            cuda("Memcpy", to, source, size, 4)
-            cuda("DeviceSynchronize")
-        elif size > 0:
-            ctypes.memmove(to, source, size)
-
-    def place(self, tensor):
-        address = self.allocate(tensor.nbytes)
-        self.copy(address, tensor.data_ptr(), tensor.nbytes)
-        return address
-
     def inputs(self, seed, spoil=False):
         """New addresses each time, as after `zero_grad`. One tensor has no gradient."""
         torch.manual_seed(seed)
@@ -98,11 +110,8 @@ class Run:
 
     def outcome(self):
         result, place = self.step.result()
-        arrays = []
-        for address, like in self.arrays + self.grads:
-            arrays.append(torch.empty(like.nbytes, dtype=torch.uint8))
-            self.copy(arrays[-1].data_ptr(), address, like.nbytes)
-        return repr(result.fields("")), place, torch.cat(arrays).tolist()
+        arrays = [self.fetch(address, like.nbytes) for address, like in self.arrays + self.grads]
+        return repr(result.fields("")), place, arrays
 
 
 def history(on_cuda, *arguments, world=1, **settings):
@@ -146,6 +155,56 @@ def compare_bits():
     print(f"{len(cases)} runs have the CPU's bits")
 
 
+def cast_and_back(on_cuda, code, scaling, dtype, seed):
+    """All that two casts write, with a history's advance after each, and the values restored."""
+    memory, casts = Memory(on_cuda), (_cuda if on_cuda else _core).casts()
+    place = made("StreamCreateWithFlags", 1) if on_cuda else 1
+    kind, layout, arrays = _core.ScalingKind[scaling], _core.ScaleLayout.cublaslt, []
+
+    def placed(tensor):
+        arrays.append((memory.place(tensor), tensor.nbytes))
+        return arrays[-1][0]
+
+    def zeros(size):
+        return placed(torch.zeros(size, dtype=torch.uint8)) if size > 0 else 0
+
+    torch.manual_seed(1)
+    x = (torch.randn(37, 150) * torch.logspace(-6, 3, 150)).to(dtype)
+    first = _core.history_state(_core.CodeKind.e5m2, 2, 1)
+    state, amaxes = placed(torch.tensor(list(first), dtype=torch.uint8)), zeros(8)
+    copies = []
+    for shape in (x.shape, x.shape[::-1]):
+        scales = zeros(4 * math.prod(_core.scale_grid(kind, layout, *shape)))
+        noted = state + _core.HISTORY_COUNTS_OFFSET
+        copies.append(_core.Coded(zeros(x.numel() * 2), scales, state, noted))
+    recipe, counts = _core.Recipe(_core.CodeKind[code], kind, layout), zeros(_core.COUNTS_BYTES)
+    source = _core.Values(memory.place(x), DTYPES[dtype], *x.shape)
+    restored = _core.Values(zeros(4 * x.numel()), _core.DType.f32, *x.shape)
+    for transposed in (copies[1], None):
+        casts.quantize(place, recipe, copies[0], transposed, source, counts, seed)
+        casts.dequantize(place, recipe, restored, copies[0])
+        if scaling == "delayed":
+            casts.advance(place, _core.CodeKind[code], state, amaxes, 2, 1)
+    # The scale's record has padding, so it is seen only through the values.
+    return [memory.fetch(*array) for array in arrays[1:]]
+
+
+def compare_casts():
+    cases = [
+        ("e4m3", "tensor", torch.bfloat16, None),
+        ("e5m2", "delayed", torch.float32, 5),
+        ("e4m3", "row", torch.float32, None),
+        ("e5m2", "block", torch.bfloat16, None),
+        ("e4m3", "mxfp8", torch.bfloat16, 6),
+        ("e2m1", "nvfp4", torch.float32, None),
+    ]
+    for case in cases:
+        ours, cpus = (cast_and_back(on_cuda, *case) for on_cuda in (True, False))
+        assert ours == cpus, f"the back ends differ in the cast {case}"
+        assert any(ours[-1]), f"the cast {case} restored only zeros"
+    print(f"{len(cases)} casts have the CPU's bits")
+
+
 def counted_steps():
     """Two steps whose gradients have moved, of which the first learns that the run has ended."""
     rule = _core.Rule(0.01, Kind.adamw, 0.9, 0.99, 1e-8)
@@ -181,3 +240,4 @@ if __name__ == "__main__":
         check_counts(sys.argv[1])
     else:
         compare_bits()
+        compare_casts()
