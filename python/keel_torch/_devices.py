@@ -1,14 +1,22 @@
 """The native module for a device, and where its calls run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from . import _core
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def untraced(function: _Function) -> _Function:
+    """`torch.compile` cannot follow addresses. This keeps the signature, which it would lose."""
+    disabled: _Function = torch.compiler.disable(function)
+    return disabled
 
 
 def module_for(device: torch.device) -> Any:

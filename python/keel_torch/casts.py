@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from . import _core
-from ._devices import casts_for, place_on
+from ._devices import casts_for, place_on, untraced
 from ._formats import FP4, Format, Layout, Scaling, inverse_in, new_record, require_one_of
 from ._settings import require
 from ._tensors import DTYPES, common_device, local
@@ -37,7 +37,7 @@ class Quantized:
         return read_counts(self._counts)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@untraced
 def quantize(
     x: Tensor,
     dtype: torch.dtype | None = None,
@@ -104,7 +104,7 @@ def quantize(
     return replace(first, transposed=second) if second else first
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@untraced
 def dequantize(q: Quantized, dtype: torch.dtype = torch.float32) -> Tensor:
     """Each code times its scales, in fp32, and then rounded to `dtype`."""
     require_one_of("dtype", dtype, [*DTYPES])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _core
-from ._devices import casts_for, place_on
+from ._devices import casts_for, place_on, untraced
 from ._formats import FP8, inverse_in, require_one_of
 from ._settings import require
 from .counts import CastCounts, read_counts
@@ -49,7 +49,7 @@ class AmaxHistory:
         """The `scale` that the next cast will give."""
         return inverse_in(self._record())
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @untraced
     def advance(self) -> None:
         """Enters the largest value that casts have met since the last call. It does not wait.
 

@@ -25,7 +25,7 @@ RESUMED = [
     ("offload", torch.float32, "fp32"),
     ("fsdp", torch.bfloat16, "fp32"),
     ("ddp", torch.bfloat16, "int8"),
-    ("fsdp", torch.float32, "int8"),  # Shards start at elements 115, 170 and 230.
+    ("offload", torch.float32, "int8"),  # Shards start at elements 115, 170 and 230.
     ("fsdp", torch.bfloat16, "int8"),
 ]
 

@@ -126,7 +126,7 @@ def test_a_new_group_leaves_the_others_state():
 def test_slots_follow_a_change_of_layout():
     w = zeros(3, 5, 4, 2)
     optimizer = keel_torch.SGD([w], momentum=0.5, state="int8")
-    w.grad = 2.0 ** torch.randint(8, w.shape, device=DEVICE)
+    w.grad = (1 << torch.randint(8, w.shape)).to(w)
     first = w.grad.cpu()
     optimizer.step()
     w.data = w.data.to(memory_format=torch.channels_last)

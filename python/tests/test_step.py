@@ -122,17 +122,17 @@ def test_a_guard_skips_a_spike():
     [(torch.bfloat16, "fp32"), (torch.bfloat16, "int8"), (torch.float16, "int8")],
 )
 def test_rollback_restores_weights_and_state_and_cuts_the_rate(dtype, state):
-    w = parameter(1, dtype=dtype)
+    w, grads = parameter(*[1] * 70, dtype=dtype), [1.1**i for i in range(70)]  # Three blocks.
     optimizer = keel_torch.AdamW([w], lr=0.01, rollback=keel_torch.Rollback(every=10), state=state)
     states = []
     for i in range(200):
-        report = step_on(optimizer, w, [1.0], 2 + i % 2 / 100 + max(i - 60, 0) / 10)
+        report = step_on(optimizer, w, grads, 2 + i % 2 / 100 + max(i - 60, 0) / 10)
         states.append(copy.deepcopy([w.detach(), optimizer.state[w]]))
         if report.rolled_back:
             break
     assert report.cause == "divergence" and 0 < report.updates <= 60
     assert_equal(states[-1], states[report.updates - 1])
-    assert step_on(optimizer, w, [1.0], 2.0).lr == 0.005
+    assert step_on(optimizer, w, grads, 2.0).lr == 0.005
 
 
 @pytest.mark.parametrize(
