@@ -43,7 +43,8 @@ std::unique_ptr<T, cublasStatus_t (*)(T*)> create(cublasStatus_t (*make)(T**, Ar
 }
 
 void set(cublasLtMatmulDesc_t product, cublasLtMatmulDescAttributes_t key, auto value) {
-  check(cublasLtMatmulDescSetAttribute(product, key, &value, sizeof value));
+  check(
+      cublasLtMatmulDescSetAttribute(product, key, static_cast<void const*>(&value), sizeof value));
 }
 
 void set(cublasLtMatmulPreference_t wish, cublasLtMatmulPreferenceAttributes_t key, auto value) {

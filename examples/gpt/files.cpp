@@ -146,9 +146,8 @@ void read_weights(std::string const& path, std::string_view name,
                   std::vector<std::int64_t> const& shape, std::span<float> values) {
   keel::SafetensorsFile const file(path);
   std::string const stored = stored_name(file, name);
-  for (char const* const suffix : {"_scale", "_scale_inv"}) {
-    if (file.find(stored + suffix) == nullptr) continue;
-    throw std::runtime_error("'" + path + "' has " + stored + suffix +
+  if (file.find(stored + "_scale") != nullptr || file.find(stored + "_scale_inv") != nullptr) {
+    throw std::runtime_error("'" + path + "' has scales for " + stored +
                              ", but --weights takes no quantized model");
   }
   file.read(stored, values.data(), shape);

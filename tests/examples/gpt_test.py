@@ -146,6 +146,7 @@ def names_bad_input(folder):
         ([*text, "--weights", folder / "short"], "short"),
         ([*text, "--weights", small_gpt2(folder, vocabulary=300)], "--tokens"),
         ([*text, "--weights", small_gpt2(folder, blocks=(0, 2))], "no block 1"),
+        ([*text, "--weights", small_gpt2(folder, blocks=(0,), scaled=True)], "no quantized model"),
         (["--text", folder / "short", "--log", folder / "short"], "would overwrite"),
     ]:
         error = run("train_gpt", *arguments, status=1)

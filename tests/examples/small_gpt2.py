@@ -7,7 +7,7 @@ import struct
 WIDTH = 128
 
 
-def small_gpt2(folder, vocabulary=256, blocks=(0, 1)):
+def small_gpt2(folder, vocabulary=256, blocks=(0, 1), scaled: bool = False):
     shapes = {"wte.weight": [vocabulary, WIDTH], "wpe.weight": [64, WIDTH]}
     layers = {"ln_f": [WIDTH]}
     for block in blocks:
@@ -21,6 +21,8 @@ def small_gpt2(folder, vocabulary=256, blocks=(0, 1)):
         }
     for name, shape in layers.items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+    if scaled:
+        shapes["wpe.weight_scale"] = [1]
 
     generator = random.Random(1)
     header, data = {}, b""

@@ -32,7 +32,7 @@ struct ExportOptions {
   std::string prefix = {};
   std::function<std::string(std::string_view)> rename = {};  ///< Empty to keep the names.
   /// For tensors of two or more dimensions, with blocks along the last.
-  Quantization quantization = Quantization::none;
+  ExportQuantization quantization = ExportQuantization::none;
   /// Chooses among those by their names in the program. Empty for all.
   std::function<bool(std::string_view)> should_quantize = {};
 };
@@ -117,7 +117,7 @@ class WeightsWriter {
 
   /// The tensors that this rank names, and the largest magnitudes that it has of quantized ones.
   Json own_entries() {
-    if (options_.quantization != Quantization::none)
+    if (options_.quantization != ExportQuantization::none)
       quantizer_ = std::make_unique<Quantizer>(options_.quantization);
     slices_ = state_.slices();
     std::erase_if(slices_, [&](TensorSlice const& slice) { return !sends(slice); });

@@ -8,7 +8,7 @@
 namespace test {
 namespace {
 
-using keel::Quantization;
+using keel::ExportQuantization;
 
 /// A run with a vector and one other tensor.
 struct MatrixRun {
@@ -55,7 +55,7 @@ bool same_bytes(keel::StoredTensor const& stored, std::vector<T> const& expected
 
 /// Exports from two layouts, and expects the codes of `quantize` and the values of `dequantize`.
 template <std::copyable Code>
-keel::SafetensorsFile check_round_trip(Folder const& folder, Quantization quantization,
+keel::SafetensorsFile check_round_trip(Folder const& folder, ExportQuantization quantization,
                                        keel::Quantized auto view, std::vector<Code> const& codes) {
   std::vector<float> const matrix = uneven_matrix();
   std::vector<float> restored(matrix.size());
@@ -82,7 +82,7 @@ keel::SafetensorsFile check_round_trip(Folder const& folder, Quantization quanti
 }
 
 template <keel::Fp8Type Code>
-void check_tensor_scale(Quantization quantization, std::string_view dtype) {
+void check_tensor_scale(ExportQuantization quantization, std::string_view dtype) {
   Folder const folder;
   std::vector<Code> codes(uneven_matrix().size());
   keel::TensorScale scale{};
@@ -116,14 +116,14 @@ Stored counting(std::string name, keel::Shape const& shape) {
 }  // namespace
 
 TEST_CASE("quantized exports hold what the casts give, from any layout, and load again") {
-  check_tensor_scale<keel::e4m3>(Quantization::fp8_e4m3, "F8_E4M3");
-  check_tensor_scale<keel::e5m2>(Quantization::fp8_e5m2, "F8_E5M2");
+  check_tensor_scale<keel::e4m3>(ExportQuantization::fp8_e4m3, "F8_E4M3");
+  check_tensor_scale<keel::e5m2>(ExportQuantization::fp8_e5m2, "F8_E5M2");
   std::size_t const count = uneven_matrix().size();
   {
     Folder const folder;
     std::vector<keel::e4m3> codes(count);
     std::vector<keel::e8m0> scales(count / 32);
-    auto const file = check_round_trip(folder, Quantization::mxfp8,
+    auto const file = check_round_trip(folder, ExportQuantization::mxfp8,
                                        keel::Mxfp8{codes.data(), scales.data()}, codes);
     CHECK(file.at("w_scale").dtype == "F8_E8M0");
     CHECK(file.at("w_scale").shape == keel::Shape{731, 3});
@@ -133,7 +133,7 @@ TEST_CASE("quantized exports hold what the casts give, from any layout, and load
   std::vector<keel::e2m1x2> pairs(count / 2);
   std::vector<keel::e4m3> scales(count / 16);
   keel::TensorScale whole{};
-  auto const file = check_round_trip(folder, Quantization::nvfp4,
+  auto const file = check_round_trip(folder, ExportQuantization::nvfp4,
                                      keel::Nvfp4{pairs.data(), scales.data(), &whole}, pairs);
   CHECK(file.at("w").dtype == "F4");
   CHECK(same_bytes(file.at("w_scale"), scales));
@@ -154,10 +154,10 @@ TEST_CASE("a quantized export takes the chosen matrices, and refuses what it can
     CHECK(errors[0] == errors[1]);
     return errors[0];
   };
-  keel::ExportOptions options{.quantization = Quantization::mxfp8};
+  keel::ExportOptions options{.quantization = ExportQuantization::mxfp8};
   check_mentions(error(48, 1, options), {"'w'", "{8, 48}", "blocks of 32", "should_quantize"});
   check_mentions(error(32, -INFINITY, options), {"'w' has -inf at index 255"});
-  check_mentions(error(32, 1, {.quantization = Quantization{9}}), {"unknown value 9"});
+  check_mentions(error(32, 1, {.quantization = ExportQuantization{9}}), {"unknown value 9"});
   options.rename = [](std::string_view name) { return name == "w" ? "w" : "w_scale"; };
   check_mentions(error(32, 1, options), {"'w_scale' twice"});
   CHECK(listing(folder.path()) == Names{"in"});

@@ -12,7 +12,7 @@
 namespace keel {
 
 /// How `export_weights` stores a matrix NAME. A value is its code times its scales.
-enum class Quantization : std::uint8_t {
+enum class ExportQuantization : std::uint8_t {
   none,
   fp8_e4m3,  ///< `F8_E4M3`, and one `F32` as NAME_scale.
   fp8_e5m2,  ///< `F8_E5M2`, and the same.
@@ -36,17 +36,17 @@ class Quantizer {
   char const* tensor_scale_suffix = "_scale";  ///< Null if the tensor has no scale of its own.
   std::int64_t block = 1;
 
-  explicit Quantizer(Quantization kind) {
-    if (kind == Quantization::fp8_e4m3) {
+  explicit Quantizer(ExportQuantization kind) {
+    if (kind == ExportQuantization::fp8_e4m3) {
       use<TensorScaling<E4m3>>();
-    } else if (kind == Quantization::fp8_e5m2) {
+    } else if (kind == ExportQuantization::fp8_e5m2) {
       use<TensorScaling<E5m2>>();
       code_type = "F8_E5M2";
-    } else if (kind == Quantization::mxfp8) {
+    } else if (kind == ExportQuantization::mxfp8) {
       use<MxScaling<E4m3>>();
       block_scale_type = "F8_E8M0";
       tensor_scale_suffix = nullptr;
-    } else if (kind == Quantization::nvfp4) {
+    } else if (kind == ExportQuantization::nvfp4) {
       use<Nvfp4Scaling>();
       code_type = "F4";
       block_scale_type = "F8_E4M3";
