@@ -15,6 +15,13 @@ SCALE = 1024.0
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 LAYER = [(576, 576), (192, 576), (192, 576), (576, 576), (1536, 576), (1536, 576), (576, 1536)]
 SHAPES = [(49152, 576), *[*LAYER, (576,), (576,)] * 30, (576,)]
+INT8 = ["keel_torch int8", "keel_torch stochastic_int8"]
+RIVALS = {
+    "keel_torch": INT8,
+    "torchao stochastic": ["keel_torch stochastic"],
+    "torchao 8-bit": INT8,
+}
+"""The steps whose speed is given over that one's, if not keel_torch's with fp32 state."""
 Model = list[tuple[Any, Any]]
 """Weights, and gradients that carry the scale."""
 
@@ -101,9 +108,9 @@ def from_cpp(library: Library, model: Model) -> Work:
 
 def show(times: dict[str, list[float]]) -> None:
     for name, seconds in times.items():
-        ours = times["keel_torch stochastic" if "torchao" in name else "keel_torch"]
-        milliseconds = statistics.median(seconds) * 1e3
-        print(f"  {name:24}{milliseconds:9.3f} ms {speedup(ours, seconds):6.2f}x", flush=True)
+        rivals = [rival for rival in RIVALS.get(name, ["keel_torch"]) if rival in times]
+        ratios = ", ".join(f"{rival} {speedup(times[rival], seconds):.2f}x" for rival in rivals)
+        print(f"  {name:28}{statistics.median(seconds) * 1e3:9.3f} ms   {ratios}", flush=True)
 
 
 def compare(model: Model, library: Library | None, rounds: int, torchao: bool) -> None:
@@ -115,6 +122,9 @@ def compare(model: Model, library: Library | None, rounds: int, torchao: bool) -
     for ours, theirs, (start, _) in zip(keel.masters(), peer.wide, model, strict=True):
         require_close("PyTorch's update", theirs - start, ours - start, 1e-3)
     works: dict[str, Work] = {"keel_torch": keel.step, "PyTorch": peer.step}
+    works["keel_torch int8"] = Keel(model, "int8").step
+    if peer.narrow:
+        works["keel_torch stochastic_int8"] = Keel(model, "stochastic_int8").step
     if library is not None:
         works["keel from C++"] = from_cpp(library, model)
     if torchao and peer.narrow:
@@ -158,9 +168,7 @@ def main() -> None:
         model = [(torch.randn(s) * 0.02, torch.randn(s)) for s in SHAPES[-options.random :]]
     else:
         model = real_model()
-    print(
-        f"PyTorch {torch.__version__}, {options.device}. Ratios are keel_torch's speed over each."
-    )
+    print(f"PyTorch {torch.__version__}, {options.device}. Each ratio is a speed over its row's.")
     for threads in options.threads:
         torch.set_num_threads(threads)
         for dtype in (torch.bfloat16, torch.float32):
