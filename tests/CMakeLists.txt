@@ -40,13 +40,14 @@ endfunction()
 
 # These serve both back ends: see support/backend.hpp.
 set(ops_cases ops/cast_test.cpp ops/accumulate_test.cpp ops/grad_stats_test.cpp ops/update_test.cpp
-  ops/state_test.cpp ops/alignment_test.cpp)
+  ops/state_test.cpp ops/alignment_test.cpp ops/int8_update_test.cpp)
 set(layer_cases
   ops/softmax_test.cpp ops/norm_test.cpp ops/cross_entropy_test.cpp ops/layer_bits_test.cpp)
 set(train_cases
   train/step/reference_test.cpp train/step/skip_test.cpp train/step/scale_test.cpp train/step/tensors_test.cpp
   train/step/rate_test.cpp train/step/memory_test.cpp train/step/own_policy_test.cpp train/step/large_test.cpp
   train/step/diagnosis_test.cpp train/step/probes_test.cpp train/step/groups_test.cpp
+  train/step/int8_test.cpp train/step/fp8_weights_test.cpp train/step/delayed_scale_test.cpp
   train/recovery/optimizer_test.cpp)
 
 keel_unity(kernel_files kernel.cpp ${ops_cases} core/float16_test.cpp core/exact_sum_test.cpp
@@ -64,7 +65,8 @@ set(engine_cases
   train/sharding/same_bits_test.cpp train/engine/accumulation_test.cpp train/engine/verdict_test.cpp
   train/sharding/borrowed_test.cpp train/engine/pass_test.cpp train/engine/start_test.cpp train/step/communicator_test.cpp
   train/engine/blame_test.cpp train/recovery/engine_test.cpp train/engine/cross_check_test.cpp
-  train/engine/failure_test.cpp train/engine/per_tensor_test.cpp train/state/run_state_test.cpp io/deepspeed/dispatch_test.cpp)
+  train/engine/failure_test.cpp train/engine/per_tensor_test.cpp train/state/run_state_test.cpp io/deepspeed/dispatch_test.cpp
+  train/engine/low_precision_test.cpp)
 
 include(io/checkpoint.cmake)
 
@@ -86,25 +88,27 @@ if(TARGET keel::mpi)
   set_tests_properties("mpi:past 2^31 bytes" PROPERTIES LABELS large)
 endif()
 
-keel_suite(fast_math train/step/fast_math_test.cpp)
+keel_unity(fast_math_files fast_math.cpp train/step/fast_math_test.cpp ops/cast_fast_math_test.cpp)
+keel_suite(fast_math ${fast_math_files})
 target_compile_options(fast_math_tests PRIVATE -ffast-math)
 target_link_options(fast_math_tests PRIVATE -ffast-math)
 
 if(TARGET keel::cuda)
   # One file, because nvcc parses the headers three times for each.
   keel_unity(cuda_files device.cu ${ops_cases} ${train_cases} ${layer_cases}
-    cuda/graph_test.cu cuda/partition_test.cu cuda/pointer_test.cu cuda/layer_traffic_test.cu)
+    cuda/graph_test.cu cuda/partition_test.cu cuda/pointer_test.cu cuda/layer_traffic_test.cu
+    ops/quantize_test.cpp cuda/cast_device_test.cu)
   keel_suite(cuda ${cuda_files})
 
   keel_unity(cuda_fast_math_files fast_math.cu train/step/fast_math_test.cpp cuda/same_bits_test.cu
-    cuda/arithmetic_test.cu)
+    cuda/arithmetic_test.cu ops/cast_fast_math_test.cpp)
   keel_suite(cuda_fast_math ${cuda_fast_math_files})
   # It holds the device against the CPU's kernels as users build them.
   target_compile_options(cuda_fast_math_tests PRIVATE --use_fast_math -Xcompiler=-O1)
 
   keel_program(step_traffic cuda/step_traffic.cu)
   keel_unoptimised(step_traffic)
-  foreach(kernels IN ITEMS step layers)
+  foreach(kernels IN ITEMS step layers casts)
     add_test(NAME "kernels: registers and spills of the ${kernels}"
       COMMAND python3 -B "${CMAKE_CURRENT_SOURCE_DIR}/cuda/check_kernels.py" ${kernels} "${CMAKE_CUDA_COMPILER}")
   endforeach()
@@ -127,6 +131,10 @@ endif()
 
 keel_unity(layer_files layer.cpp ${layer_cases})
 keel_suite(layer ${layer_files})
+
+keel_unity(cast_files cast.cpp ops/quantize_test.cpp ops/format_audit_test.cpp
+  core/small_float_test.cpp)
+keel_suite(cast ${cast_files})
 
 keel_suite(safetensors io/safetensors/safetensors_test.cpp)
 target_link_libraries(safetensors_tests PRIVATE keel::safetensors)
