@@ -40,7 +40,7 @@ TEST_CASE("the bare update codes 8-bit moments from each block's largest") {
   CHECK(codes(1) == std::pair(0x80 + 127 - 8, 255 - 16));
   CHECK(codes(2) == std::pair(0, 0));
   CHECK(codes(288) == std::pair(127, 255));
-  CHECK(arrays.scales.get()[9] == arrays.scales.get()[0] - 3 * 8);
+  CHECK(arrays.scales.get()[9] == arrays.scales.get()[0] - 3 * 128);
 
   arrays.view.slot_scales[1] = nullptr;
   check_refused([&] { return keel::update(backend(), rule, arrays.view); },

@@ -185,7 +185,7 @@ class Device<Cuda> {
   void elementwise(Table<typename Op::row_type> const& table, Op const& op,
                    ElementSummary* summary) const {
     constexpr bool updates = requires { typename Op::rule_type; };
-    constexpr bool copies = requires { op.scales; };
+    constexpr bool copies = updates && requires { op.scales; };
     using Tuned = std::conditional_t<copies, TunedCopyingUpdate,
                                      std::conditional_t<updates, TunedUpdate, TunedTransfer>>;
     launch_elementwise<Tuned>(target_, Tuned::on(target_.architecture), table, op, summary);

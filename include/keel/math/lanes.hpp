@@ -260,6 +260,22 @@ struct Bits {
     return Bits(A::shift_right(words, places));
   }
 
+  /// Zero where `test` is. No word of that is negative.
+  KEEL_DETAIL_ANY_SPACE
+  [[nodiscard]] KEEL_HD KEEL_INLINE Bits unless_zero(Bits test) const {
+    return Bits(A::unless_zero(words, test.words));
+  }
+
+  /// How far each is above `x`, or zero. Neither is negative.
+  KEEL_DETAIL_ANY_SPACE
+  [[nodiscard]] KEEL_HD KEEL_INLINE Bits above(Bits x) const {
+    if constexpr (requires { A::above(words, words); }) {
+      return Bits(A::above(words, x.words));
+    } else {
+      return (*this - x).at_least(0U);
+    }
+  }
+
   // These two compare as signed numbers.
   KEEL_DETAIL_ANY_SPACE
   [[nodiscard]] KEEL_HD KEEL_INLINE Bits at_least(Bits x) const {

@@ -28,7 +28,8 @@ template <class A>
 concept WordArithmetic = requires(typename A::W x) {
   { A::splat_word(0U) } -> std::same_as<typename A::W>;
   A::wrap_add(x, x), A::wrap_mul(x, x), A::bit_and(x, x), A::bit_xor(x, x);
-  A::wrap_sub(x, x), A::bit_or(x, x), A::max_signed(x, x), A::min_signed(x, x);
+  A::wrap_sub(x, x), A::bit_or(x, x), A::max_signed(x, x), A::min_signed(x, x),
+      A::unless_zero(x, x);
   { A::largest_word(x) } -> std::same_as<std::uint32_t>;  // Of words below 2^31.
   { A::count_negative(x) } -> std::same_as<std::uint32_t>;
   A::shift_left(x, 1), A::shift_right(x, 1), A::shift_signed(x, 1);
@@ -69,6 +70,9 @@ struct PortableWords {
     return fill_lanes<W>([&](int i) {
       return static_cast<std::uint32_t>(least(as_signed(a.lane[i]), as_signed(b.lane[i])));
     });
+  }
+  KEEL_HD static W unless_zero(W a, W test) {
+    return fill_lanes<W>([&](int i) { return test.lane[i] != 0 ? a.lane[i] : 0U; });
   }
   KEEL_HD static std::uint32_t largest_word(W a) {
     std::uint32_t top = 0;

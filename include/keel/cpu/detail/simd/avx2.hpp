@@ -54,6 +54,9 @@ struct Avx2 {
   KEEL_AVX2 static W bit_or(W a, W b) { return out_words(_mm256_or_si256(in(a), in(b))); }
   KEEL_AVX2 static W max_signed(W a, W b) { return out_words(_mm256_max_epi32(in(a), in(b))); }
   KEEL_AVX2 static W min_signed(W a, W b) { return out_words(_mm256_min_epi32(in(a), in(b))); }
+  KEEL_AVX2 static W unless_zero(W a, W test) {
+    return out_words(_mm256_sign_epi32(in(a), in(test)));
+  }
   /// `largest_word` in every lane.
   KEEL_AVX2 static W spread_largest(W x) {
     KEEL_DETAIL_UNROLL

@@ -63,6 +63,9 @@ struct Avx512 {
   KEEL_AVX512 static W min_signed(W a, W b) {
     return out_words(_mm512_maskz_min_epi32(all, in(a), in(b)));
   }
+  KEEL_AVX512 static W unless_zero(W a, W test) {
+    return out_words(_mm512_maskz_mov_epi32(_mm512_test_epi32_mask(in(test), in(test)), in(a)));
+  }
   /// `largest_word` in every lane.
   KEEL_AVX512 static W spread_largest(W x) {
     KEEL_DETAIL_UNROLL

@@ -52,6 +52,9 @@ struct Neon {
   static W min_signed(W a, W b) {
     return out_words(vreinterpretq_u32_s32(vminq_s32(as_signed(a), as_signed(b))));
   }
+  static W unless_zero(W a, W test) {
+    return out_words(vandq_u32(in(a), vtstq_u32(in(test), in(test))));
+  }
   static W spread_largest(W x) { return splat_word(largest_word(x)); }
   static std::uint32_t first_word(W x) { return vgetq_lane_u32(in(x), 0); }
   static std::uint32_t largest_word(W x) { return vmaxvq_u32(in(x)); }

@@ -88,6 +88,9 @@ struct TwoRegisters {
   KEEL_INLINE static W shift_signed(W a, std::uint8_t n) {
     return {A::shift_signed(a.first, n), A::shift_signed(a.second, n)};
   }
+  KEEL_INLINE static W unless_zero(W a, W test) {
+    return {A::unless_zero(a.first, test.first), A::unless_zero(a.second, test.second)};
+  }
   KEEL_INLINE static W spread_largest(W x) {
     auto const top = A::spread_largest(A::max_signed(x.first, x.second));
     return {top, top};

@@ -82,6 +82,14 @@ struct TileArithmetic : Portable<8> {
     });
   }
 
+  /// One instruction from sm_90 on.
+  __device__ KEEL_INLINE static W above(W a, W b) {
+    return fill_lanes<W>([&](int i) {
+      return static_cast<std::uint32_t>(
+          __viaddmax_s32(static_cast<int>(a.lane[i]), -static_cast<int>(b.lane[i]), 0));
+    });
+  }
+
   /// A vote, so that the whole warp takes the same path. `limit` is a finite float's bits.
   template <int Width>
   __device__ KEEL_INLINE static bool any_above(Floats<Width> x, std::uint32_t limit) {

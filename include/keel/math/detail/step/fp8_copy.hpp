@@ -217,10 +217,10 @@ struct CopyingUpdate : DecidedUpdate<Rule, State, T, Grad> {
 
   template <BodyLoop Loop>
   KEEL_HD KEEL_INLINE void operator()(Segment const& segment, Loop const& loop) const {
-    DecidedUpdate<Rule, State, T, Grad>::operator()(
-        segment, CopyingLoop<Loop>{loop, CopyWriter::of(segment, scales)});
     if (!this->decision->apply || !this->tensors[segment.tensor].active)
       WriteCopies<State, T>{scales}(segment, loop);
+    DecidedUpdate<Rule, State, T, Grad>::operator()(
+        segment, CopyingLoop<Loop>{loop, CopyWriter::of(segment, scales)});
   }
 };
 

@@ -67,24 +67,25 @@ struct Int8Code {
     return least(round_shift(size, level_shift) << level_shift, infinity_bits - 1);
   }
 
+  /// The upper half of that level's float.
   template <InstructionSet A>
   [[nodiscard]] KEEL_HD KEEL_INLINE Bits<A> scale(Bits<A> largest) const {
-    return ((largest >> level_shift) - (second_moment ? 255U : 127U)).at_least(0U);
+    Bits<A> const level = (largest >> 16) & 0xfff0U;
+    return (level - ((second_moment ? 255U : 127U) << (level_shift - 16))).at_least(0U);
   }
 
   template <InstructionSet A>
   [[nodiscard]] KEEL_HD KEEL_INLINE Bits<A> encode(Lanes<A> x, Bits<A> rounded,
                                                    Bits<A> scale) const {
-    Bits<A> const code = (rounded - (scale << level_shift)).at_least(0U) >> level_shift;
+    Bits<A> const code = rounded.above(scale << 16) >> level_shift;
     return second_moment ? code : code | ((Bits<A>(x) >> 24) & 0x80U);
   }
 
   template <InstructionSet A>
   [[nodiscard]] KEEL_HD KEEL_INLINE Lanes<A> decode(Bits<A> code, Bits<A> scale) const {
-    if (second_moment) return ((code << level_shift) + (scale << level_shift)).as_floats();
-    // No level reaches 2^11, so the minimum changes only a zero.
+    if (second_moment) return ((code << level_shift) + (scale << 16)).as_floats();
     Bits<A> const size = code & 0x7fU;
-    Bits<A> const bits = (size + scale).at_most(size << 11) << level_shift;
+    Bits<A> const bits = ((size << level_shift) + (scale << 16)).unless_zero(size);
     return (bits | ((code << 24) & ~magnitude_mask)).as_floats();
   }
 };
