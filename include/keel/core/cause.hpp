@@ -27,7 +27,7 @@ enum class Cause : std::uint8_t {
   abandoned,            ///< A pass was left unfinished, as by an exception.
   fp8_non_finite,       ///< A cast met a value that is not finite, though nothing else did.
   fp8_saturation,       ///< Too much of a tensor was past its delayed scale's range.
-  fp8_calibration,      ///< Too much of one was lost under a scale that had no history yet.
+  fp8_calibration,      ///< Too much of one was flushed under an empty or outdated history.
   fp8_underflow,        ///< Too much of one was flushed to zero. The step is applied.
 };
 

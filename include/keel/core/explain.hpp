@@ -77,7 +77,7 @@ namespace detail {
     case Cause::fp8_saturation:
       return concat(share, " saturated in fp8, so its scale backs off");
     case Cause::fp8_calibration:
-      return concat(share, " was flushed to zero in fp8, under a scale that had no history yet");
+      return concat(share, " was flushed to zero in fp8, under a scale that did not suit it");
     case Cause::fp8_underflow:
       return concat(share, " was flushed to zero in fp8");
   }
@@ -164,10 +164,10 @@ namespace detail {
       return "A few such steps are normal. If they are frequent, raise Fp8.margin or Fp8.history, "
              "or cast that tensor with its current scale.";
     case Cause::fp8_calibration:
-      return "That is normal in a run's first steps, and the scale is now set.";
+      return "That is normal in a run's first steps and after an outlier. The scale is now set.";
     case Cause::fp8_underflow:
       return "A few large values set its scale. Give it a scale for each block or the format e5m2, "
-             "or keep it in bf16; if they have passed, a shorter Fp8.history forgets them sooner.";
+             "or keep it in bf16.";
   }
   return "";
 }
@@ -200,6 +200,10 @@ namespace detail {
   if (r.zero_rate) text += "; the learning rate stays at 0, so the schedule may be over";
   if (r.zero_gradients) text += "; every gradient is zero";
   if (r.underflow && r.cause != Cause::underflow) text += "; gradients are underflowing";
+  if (r.fp8_share > 0 && !detail::blames_cast(r.cause))
+    text += concat("; ", detail::brief(100 * r.fp8_share), "% of ",
+                   r.tensor.empty() ? "a tensor" : concat("'", r.tensor, "'"),
+                   " was flushed to zero in fp8");
   if (r.saturated > 0) text += concat("; ", r.saturated, " weight(s) saturated");
   if (r.rejected > 0 && !r.fatal)
     text += concat("; ", r.rejected, r.applied() ? " result(s)" : " weight(s)", " were not finite");

@@ -99,7 +99,7 @@ struct Outcome {
   std::int64_t schedule_start = 0;  ///< The count of updates at which the schedule last began.
   double weight = 0;  ///< In an engine's step, the sum of what `begin` was given, with fractions.
   std::int64_t missing_samples = 0;  ///< Of that step's batch, those that no pass ran.
-  double fp8_share = 0;  ///< Of the tensor at fault in an fp8 cause, the elements that it befell.
+  double fp8_share = 0;  ///< Of `tensor`, what fp8 saturated or flushed, if that was too much.
 };
 
 }  // namespace detail

@@ -20,6 +20,7 @@ class TorchEngine : detail::TorchModel<B, T>, Engine<B, T, Policies...> {
   using Model = detail::TorchModel<B, T>;
   using Base = Engine<B, T, Policies...>;
   using Which = typename Model::Which;
+  static_assert(detail::TakesPolicies<Policies...>::value);
 
  public:
   /// Collective. Takes the settings that `Engine` does, and gives every rank rank 0's parameters.

@@ -25,6 +25,7 @@ class TorchOptimizer : detail::TorchModel<B, T>, Optimizer<B, T, Policies...> {
   using Model = detail::TorchModel<B, T>;
   using Base = Optimizer<B, T, Policies...>;
   using Which = typename Model::Which;
+  static_assert(detail::TakesPolicies<Policies...>::value);
 
  public:
   /// Takes the settings that `Optimizer` does. Move the module to its device and type first.

@@ -90,6 +90,7 @@ inline std::string to_json(StepReport const& r, std::initializer_list<Metric> me
   if (r.fatal) add("fatal", "true");
   if (!r.tensor.empty()) add("tensor", json_text(r.tensor));
   if (r.index >= 0) add("index", concat(r.index));
+  if (r.fp8_share > 0) add("fp8_share", json_number(r.fp8_share));
   if (!r.probe.empty()) add("probe", json_text(r.probe));
   if (r.rank >= 0) add("rank", concat(r.rank));
   if (r.micro_batch >= 0) add("micro_batch", concat(r.micro_batch));

@@ -22,9 +22,9 @@ struct Finding {
   KEEL_HD Finding(Cause found, double level = 0) : cause(found), usual(level) {}
 };
 
-/// Says whether a step is safe, and why not. Any cause but `none`, `divergence` and `underflow`
-/// skips the step. `NonFinite` always runs first, so a detector sees only steps that would
-/// otherwise be applied, and none can let a non-finite gradient through.
+/// Says whether a step is safe, and why not. Any cause but `none`, `divergence` and the two
+/// underflows skips the step. `NonFinite` always runs first, so a detector sees only steps that
+/// would otherwise be applied, and none can let a non-finite gradient through.
 template <class P>
 concept OverflowDetector = detail::Stateful<P> && requires(P const policy, typename P::State state,
                                                            StepFacts const facts) {

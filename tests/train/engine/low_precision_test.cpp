@@ -250,6 +250,20 @@ TEST_CASE("checkpoints convert between 8-bit state and fp32 state") {
   CHECK((wrong == 0 && narrowed != trained));
 }
 
+TEST_CASE("weights that a load skips get their scale from themselves") {
+  Folder const folder;
+  auto const [kept, loaded] = on_ranks(1, [&](Rank& rank) {
+    keel::Checkpoints(folder.path()).save(NarrowRun(rank, {}).train(2).engine());
+    NarrowRun run(rank, {});
+    NarrowView const fresh = run.view();
+    static_cast<void>(keel::Checkpoints(folder.path()).resume(run.engine(), {.skip = {"one"}}));
+    NarrowView const now = run.view();
+    return std::pair(now.copies[0] == fresh.copies[0],
+                     now.copies[1].scale != fresh.copies[1].scale);
+  })[0];
+  CHECK((kept && loaded));
+}
+
 TEST_CASE("a block of 8-bit state that is written in parts gets the codes of one write") {
   std::vector<float> const values = random_values<float>(70, 1);
   auto const written = [&](std::vector<std::int64_t> const& cuts) {

@@ -6,7 +6,7 @@
 namespace test {
 
 /// A model with an activation "x" and a gradient "dy", whose sizes a test chooses step by step.
-struct ScaledRun {
+struct DelayedRun {
   static constexpr std::int64_t count = 1000;
 
   Tensor<half> tensor{std::vector<half>(64, 1.0F)};
@@ -17,7 +17,7 @@ struct ScaledRun {
   Array<std::uint8_t> codes{std::vector<std::uint8_t>(count)};
   Fp8Optimizer opt;
 
-  explicit ScaledRun(keel::Fp8 policy = {.history = 3}, keel::Recovery recovery = no_recovery)
+  explicit DelayedRun(keel::Fp8 policy = {.history = 3}, keel::Recovery recovery = no_recovery)
       : opt(backend(), with_tensor(), policy, recovery) {
     tensor.grads.fill(1);
   }
@@ -53,7 +53,7 @@ struct ScaledRun {
 };
 
 TEST_CASE("a delayed scale follows the largest value in its history, and forgets it in time") {
-  ScaledRun run;
+  DelayedRun run;
   CHECK(run.scale(run.x) == 1);
   std::vector<float> scales;
   for (float const amax : {4.0F, 7.0F, 2.0F, 0.0F, 2.0F, 1.0F}) {
@@ -64,7 +64,7 @@ TEST_CASE("a delayed scale follows the largest value in its history, and forgets
   CHECK(scales == std::vector<float>{56, 32, 32, 32, 32, 112});
   CHECK(run.scale(run.dy) == 1);
 
-  ScaledRun other({.margin = 3});
+  DelayedRun other({.margin = 3});
   other.cast(other.dy, 2);
   other.cast(other.dy, -7);
   other.opt.step();
@@ -73,7 +73,7 @@ TEST_CASE("a delayed scale follows the largest value in its history, and forgets
 
 TEST_CASE(
     "heavy saturation skips the step and backs the scale off, and light saturation does not") {
-  ScaledRun run;
+  DelayedRun run;
   run.step(1);
   CHECK(run.step(4, 1).cause == keel::Cause::none);
   std::vector<float> const before = run.opt.master("w");
@@ -86,7 +86,7 @@ TEST_CASE(
 }
 
 TEST_CASE("a step that is not finite enters no history") {
-  ScaledRun run;
+  DelayedRun run;
   run.step(2);
   auto const check_unmoved = [&](keel::StepReport const& report, keel::Cause cause) {
     CHECK((report.cause == cause && !report.applied()));
@@ -111,7 +111,7 @@ TEST_CASE("a step that is not finite enters no history") {
 }
 
 TEST_CASE("what a first scale flushes costs a step, and what a later one does is reported") {
-  ScaledRun run;
+  DelayedRun run;
   run.cast(run.dy, 0x1p-30F);
   keel::StepReport const first = run.opt.step();
   CHECK((first.cause == keel::Cause::fp8_calibration && !first.applied() && first.tensor == "dy"));
@@ -124,8 +124,39 @@ TEST_CASE("what a first scale flushes costs a step, and what a later one does is
   CHECK((later.tensor == "x" && later.fp8_share == 0.5));
 }
 
+TEST_CASE("an outlier that has passed is forgotten as soon as it flushes a tensor") {
+  for (bool const spoils_the_loss : {false, true}) {
+    DelayedRun run({.history = 16});
+    run.step(2);
+    REQUIRE(run.step(1e7F, 8).cause == keel::Cause::fp8_saturation);
+    run.cast(run.x, 1);
+    keel::StepReport const report = run.opt.step(spoils_the_loss ? not_a_number() : 1);
+    CHECK(report.cause ==
+          (spoils_the_loss ? keel::Cause::non_finite_loss : keel::Cause::fp8_calibration));
+    CHECK((!report.applied() && run.scale(run.x) == 112));
+    CHECK(run.step(1).cause == keel::Cause::none);
+  }
+}
+
+TEST_CASE("a tensor that is zero behind a flushed one starts from that one's range") {
+  DelayedRun run;
+  run.cast(run.x, 0);
+  run.cast(run.dy, 0x1p-30F);
+  REQUIRE(run.opt.step().cause == keel::Cause::fp8_calibration);
+  CHECK(run.scale(run.x) == 224 * 0x1p30F);
+}
+
+TEST_CASE("heavy flushing is in the report of a step that has another cause") {
+  DelayedRun run;
+  run.step(1);
+  run.tensor.grads.fill(1e-7F);
+  keel::StepReport const report = run.step(1e-9F, 500);
+  CHECK(report.cause == keel::Cause::underflow);
+  check_mentions(to_string(report), {"50% of 'x' was flushed to zero in fp8"});
+}
+
 TEST_CASE("a batch that met a bad scale is retried under the new one") {
-  ScaledRun run({}, {.rollback = {.budget = 0}});
+  DelayedRun run({}, {.rollback = {.budget = 0}});
   run.step(1);
   CHECK(run.step(100).retry());
   keel::StepReport const again = run.step(100);
@@ -133,7 +164,7 @@ TEST_CASE("a batch that met a bad scale is retried under the new one") {
 }
 
 TEST_CASE("a rollback brings back the scales, their histories and the copies") {
-  ScaledRun run({.history = 3}, {{.budget = 0}, {.every = 2, .skips = 2}});
+  DelayedRun run({.history = 3}, {{.budget = 0}, {.every = 2, .skips = 2}});
   for (float const amax : {7.0F, 2.0F}) run.step(amax);
   std::vector<char> const then = tensor_state(run.opt);
   run.step(14);
@@ -149,12 +180,12 @@ TEST_CASE("a rollback brings back the scales, their histories and the copies") {
 TEST_CASE("a captured cast and step keep their scales as eager ones do") {
   auto const train = [](bool captured) {
     cudaStream_t const stream = backend().stream;
-    ScaledRun run;
+    DelayedRun run;
     auto const enqueue = [&] {
       keel::quantize(backend(),
                      keel::DelayedFp8{reinterpret_cast<keel::e4m3*>(run.codes.data()),
                                       run.opt.fp8_scale(run.x)},
-                     run.values.data(), {1, ScaledRun::count});
+                     run.values.data(), {1, DelayedRun::count});
       run.opt.step_async();
     };
     cudaGraph_t graph = nullptr;

@@ -52,6 +52,25 @@ TEST_CASE("8-bit state has one element's bits on every path") {
   check_int8_paths<SmallestOptimizer, bfloat16>(keel::StochasticInt8State{.seed = 7});
 }
 
+// Its two kernels would add a minute to nvcc's build.
+#if !defined(__CUDACC__)
+TEST_CASE("8-bit state serves fp16 weights, and groups with one slot or none") {
+  std::vector<Tensor<half>> tensors;
+  keel::Parameters<half> params;
+  for (std::string const name : {"", "momentum", "plain"}) {
+    tensors.emplace_back(std::vector<half>(100, 1.0F)).add_to(params, name + ".w", {.group = name});
+    tensors.back().grads.fill(-2);
+  }
+  keel::Optimizer opt{backend(), params, keel::Int8State{},
+                      keel::Group{"momentum", keel::Sgd{.lr = 0x1p-14, .momentum = 0.5}},
+                      keel::Group{"plain", keel::Sgd{.lr = 0x1p-14}}};
+  for (int step = 0; step < 2; ++step) CHECK(opt.cross_check().empty());
+  CHECK(opt.slot("momentum.w", 0) == std::vector<float>(100, -3));
+  CHECK(opt.master("momentum.w") == std::vector<float>(100, 1 + 5 * 0x1p-14F));
+  CHECK(opt.master("plain.w") == std::vector<float>(100, 1 + 4 * 0x1p-14F));
+}
+#endif
+
 TEST_CASE("8-bit state takes at most 4.2 bytes a parameter, or 2.2 with no remainder") {
   constexpr std::int64_t count = 1 << 20;
   Single<bfloat16> const model{std::vector<bfloat16>(count)};

@@ -10,14 +10,22 @@
 #include <iterator>
 #include <map>
 #include <string>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include <keel/interop/detail/torch_device.hpp>
 #include <keel/interop/detail/torch_tensor.hpp>
 #include <keel/interop/torch_parameters.hpp>
+#include <keel/policy/fp8.hpp>
 
 namespace keel::detail {
+
+template <class... Policies>
+struct TakesPolicies : std::true_type {
+  static_assert(!(std::same_as<Policies, Fp8> || ...),
+                "keel: a LibTorch module cannot read fp8 copies. Leave keel::Fp8 out.");
+};
 
 /// One parameter, and how keel last left it. LibTorch counts the writes to each tensor.
 struct TorchEntry {

@@ -16,6 +16,8 @@ struct Control {
   GradRecord record;  ///< Empty between steps.
   ProbeFault probe;   ///< Of the coming step.
   CastFinding casts;  ///< Likewise.
+  std::uint32_t
+      first_amax;  ///< The largest of the tensors that were flushed for want of a history.
   Decision decision;
   double base_rate;    ///< The rate of tensors in no group, before the schedule.
   double rate_factor;  ///< The schedule's.
@@ -122,8 +124,9 @@ KEEL_HD KEEL_INLINE void decide(D const& policies, Limits limits, GradRecord con
   progress.peak_tensor = record.peak_tensor();
   progress.summary = {};
   progress.probe = *evidence.probe;
-  progress.cast_scale = blames_cast(finding.cause) ? control.casts.scale() : -1;
-  outcome.fp8_share = blames_cast(finding.cause) ? control.casts.share() : 0;
+  bool const shows_casts = apply || blames_cast(finding.cause);
+  progress.cast_scale = shows_casts ? control.casts.scale() : -1;
+  outcome.fp8_share = shows_casts ? control.casts.share() : 0;
 
   conclude(outcome, facts, finding);
   outcome.fatal = is_fatal(finding.cause) || outcome.skips_in_a_row >= limits.skip_budget ||

@@ -26,10 +26,31 @@ struct ScaleTable : ScaleArrays {
     return scale < weights ? 1 : static_cast<int>(policy.history);
   }
 
-  /// An empty history gives a scale of 1.
-  KEEL_HD void follow_history(std::int64_t scale) const {
+  [[nodiscard]] KEEL_HD std::uint32_t highest(std::int64_t scale) const {
     std::uint32_t top = 0;
     for (int age = 0; age < history_length(scale); ++age) top = greatest(top, history(scale)[age]);
+    return top;
+  }
+
+  [[nodiscard]] KEEL_HD double share(std::int64_t scale, std::uint64_t count) const {
+    return count > 0 ? static_cast<double>(count) / static_cast<double>(counts[scale].elements) : 0;
+  }
+
+  /// Whether much of a tensor was flushed because its history is empty or far above it, so that
+  /// another scale would mend that.
+  [[nodiscard]] KEEL_HD bool is_stale(std::int64_t scale) const {
+    if (share(scale, counts[scale].flushed) <= policy.max_flushed) return false;
+    return highest(scale) == 0 || highest(scale) > far_above(scale);
+  }
+
+  /// Sixteen times what the tensor has just reached.
+  [[nodiscard]] KEEL_HD std::uint64_t far_above(std::int64_t scale) const {
+    return counts[scale].amax_bits + (4U << 23);
+  }
+
+  /// An empty history gives a scale of 1.
+  KEEL_HD void follow_history(std::int64_t scale) const {
+    std::uint32_t const top = highest(scale);
     TensorScale const next = top > 0
                                  ? scale_for(largest[scale], top, static_cast<int>(policy.margin))
                                  : TensorScale{1, 1};
@@ -48,32 +69,72 @@ struct ReviewCasts : ScaleTable {
   KEEL_HD void each(std::int64_t scale) const {
     CastCounts const& seen = counts[scale];
     auto const found = [&](Cause cause, std::uint64_t count, double limit) {
-      double const share =
-          count > 0 ? static_cast<double>(count) / static_cast<double>(seen.elements) : 0;
-      if (share <= limit) return;
-      AtomicCombine::maximum(control->casts.word,
-                             CastFinding::of(cause, share, static_cast<std::int32_t>(scale)).word);
+      if (share(scale, count) <= limit) return;
+      auto const finding =
+          CastFinding::of(cause, share(scale, count), static_cast<std::int32_t>(scale));
+      AtomicCombine::maximum(control->casts.word, finding.word);
     };
     found(Cause::fp8_non_finite, seen.non_finite, 0);
     found(Cause::fp8_saturation, seen.saturated, policy.max_saturated);
-    found(*history(scale) == 0 ? Cause::fp8_calibration : Cause::fp8_underflow, seen.flushed,
+    found(is_stale(scale) ? Cause::fp8_calibration : Cause::fp8_underflow, seen.flushed,
           policy.max_flushed);
   }
 };
 
-/// Moves each scale on, if the verdict allows, and clears its counts. With no `decision` it does so
-/// whatever they hold, which starts the scales of weights afresh.
+/// Moves each scale on, as far as the verdict allows, and clears its counts. With no `control` it
+/// starts the scales of weights afresh from them instead.
 struct AdvanceScales : ScaleTable {
-  Decision const* decision;
+  Control* control;
 
-  KEEL_HD static void once() {}
+  KEEL_HD void once() const {
+    if (control == nullptr) return;
+    control->first_amax = 0;
+    if (lets_through(control->casts.cause())) return;
+    for (std::int32_t scale = weights; scale < size; ++scale) {
+      if (*history(scale) == 0 && is_stale(scale))
+        control->first_amax = greatest(control->first_amax, amax_of(scale));
+    }
+  }
 
   KEEL_HD void each(std::int64_t scale) const {
-    auto const amax = static_cast<std::uint32_t>(counts[scale].amax_bits);
+    if (control == nullptr) {
+      enter(scale, amax_of(scale));
+    } else if (control->decision.update > 0) {  // Otherwise the run has ended.
+      advance(scale);
+    }
     counts[scale] = {};
-    // A tensor that was all zeros, or was not cast, says nothing of its range.
-    if (decision != nullptr && (amax == 0 || !decision->rescale)) return;
+  }
+
+ private:
+  [[nodiscard]] KEEL_HD std::uint32_t amax_of(std::int64_t scale) const {
+    return static_cast<std::uint32_t>(counts[scale].amax_bits);
+  }
+
+  KEEL_HD void enter(std::int64_t scale, std::uint32_t amax) const {
     push_amax(history(scale), history_length(scale), amax);
+    follow_history(scale);
+  }
+
+  KEEL_HD void advance(std::int64_t scale) const {
+    // Whatever the verdict, since the flushing may be what spoiled the step.
+    if (is_stale(scale)) forget_outliers(scale);
+    // The counts of weights are from the last update, which was sound.
+    if (scale >= weights && !control->decision.rescale) return;
+    std::uint32_t amax = amax_of(scale);
+    // Zeros say nothing of a range. But in a first step they come from a tensor that was flushed
+    // before this one, whose range is a better guess than a step for each layer.
+    if (amax == 0 && scale >= weights && counts[scale].elements > 0 && *history(scale) == 0)
+      amax = control->first_amax;
+    if (amax != 0) enter(scale, amax);
+  }
+
+  KEEL_HD void forget_outliers(std::int64_t scale) const {
+    int kept = 0;
+    for (int age = 0; age < history_length(scale); ++age) {
+      std::uint32_t const entry = history(scale)[age];
+      history(scale)[age] = 0;
+      if (entry <= far_above(scale)) history(scale)[kept++] = entry;
+    }
     follow_history(scale);
   }
 };

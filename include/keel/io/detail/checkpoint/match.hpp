@@ -92,6 +92,9 @@ class Match {
     note_precision();
     if (options.weights_only) return;
     scale_histories = model->scale_histories;
+    // Weights that are not all the saved ones get their scale from what they are.
+    for (auto const* names : {&report.missing, &report.resized})
+      for (std::string const& name : *names) scale_histories.erase(name + "/0");
     for (std::string& note : state.check_scale_histories(scale_histories))
       report.notes.push_back(std::move(note));
     note_fresh_slots(manifest.counters.contains("rule.kind") ? manifest.counters.at("rule.kind")

@@ -196,8 +196,9 @@ class StepRunner {
     SharedFacts const facts{&copies()->merged, usage, window.first, window.samples};
     step_.decide({}, &facts);
     send_scale();
-    Decision const& decision = step_.control()->decision;
-    if (decision.scan) step_.layout().progress->summary = scan_device_weights();
+    Decision& decision = step_.control()->decision;
+    if (std::exchange(decision.scan, false))
+      step_.layout().progress->summary = scan_device_weights();
     // Even a skipped step writes the copies, under their new scales.
     if (decision.apply || fp8().weights > 0) update_buckets();
     step_.end_update();

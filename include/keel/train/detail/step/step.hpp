@@ -79,8 +79,7 @@ class Step {
       at->before_verdict(loss, facts);
     review_casts();
     parts_.decider->decide(layout_, std::ssize(tensors_.all()), loss, facts);
-    if (layout_.fp8.size > 0)
-      parts_.scales->run({layout_.fp8, &layout_.control->decision}, layout_.fp8.size);
+    if (layout_.fp8.size > 0) parts_.scales->run({layout_.fp8, layout_.control}, layout_.fp8.size);
   }
 
   /// Leaves its finding in `control()`. `decide` begins with it.
@@ -377,12 +376,12 @@ class Step {
     // knows the names in a model of its own.
     if (report.cause == Cause::non_finite_loss || report.cause == Cause::abandoned) return;
     if (rank_ >= 0 && rank_ != report.rank) return;
-    if (blames_cast(report.cause) && progress.cast_scale >= 0) {
-      report.tensor = tensors_.scaled(progress.cast_scale).name;
-    } else if (progress.fault) {
+    if (progress.fault) {
       Tensor const& tensor = tensors_.at_position(progress.fault.position());
       report.tensor = tensor.name;
       report.index = progress.fault.position() - tensor.origin;
+    } else if (progress.cast_scale >= 0) {
+      report.tensor = tensors_.scaled(progress.cast_scale).name;
     } else if (blames_peak(report.cause) && progress.peak_tensor >= 0) {
       report.tensor = tensors_.all()[static_cast<std::size_t>(progress.peak_tensor)].name;
     }
