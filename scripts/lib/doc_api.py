@@ -58,7 +58,7 @@ SUBJECTS = {
         "Changing a model": "io/transfer_state.*",
         "Editing weights": "io/edit_weights.*",
         "Loading weights": "io/load_weights.* io/saturation.*",
-        "Exporting weights": "io/export_weights.*",
+        "Exporting weights": "io/export_weights.* io/export_quantization.*",
         "Safetensors files": "io/safetensors.*",
     },
     "DeepSpeed configs": {

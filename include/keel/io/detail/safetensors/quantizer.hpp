@@ -7,20 +7,10 @@
 #include <vector>
 
 #include <keel/io/detail/safetensors/layout.hpp>
+#include <keel/io/export_quantization.hpp>
 #include <keel/math/detail/casts/scalings.hpp>
 
-namespace keel {
-
-/// How `export_weights` stores a matrix NAME. A value is its code times its scales.
-enum class ExportQuantization : std::uint8_t {
-  none,
-  fp8_e4m3,  ///< `F8_E4M3`, and one `F32` as NAME_scale.
-  fp8_e5m2,  ///< `F8_E5M2`, and the same.
-  mxfp8,     ///< `F8_E4M3`, and an `F8_E8M0` for each 32 elements of a row as NAME_scale.
-  nvfp4,     ///< `F4`, an `F8_E4M3` for each 16 as NAME_scale, and one `F32` as NAME_scale_2.
-};
-
-namespace detail::disk {
+namespace keel::detail::disk {
 
 /// Gives what `keel::quantize` makes of a whole matrix, but a part at a time, wherever that lies.
 class Quantizer {
@@ -110,5 +100,4 @@ class Quantizer {
   Encoded (*encode_)(std::span<float const>, TensorScale) = nullptr;
 };
 
-}  // namespace detail::disk
-}  // namespace keel
+}  // namespace keel::detail::disk
