@@ -3,6 +3,7 @@
 #include <concepts>
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #include <keel/core/detail/bits.hpp>
 
@@ -14,13 +15,19 @@ struct Words {
   std::uint32_t lane[Width];
 };
 
-/// A register whose lane i is `f(i)`.
+template <std::semiregular Register, std::invocable<int> F, int... Lane>
+KEEL_HD KEEL_INLINE Register fill_lanes(F f, std::integer_sequence<int, Lane...> /*lanes*/) {
+  Register result;
+  ((result.lane[Lane] = f(Lane)), ...);
+  return result;
+}
+
+/// A register whose lane i is `f(i)`. It has no loop, because nvcc's time grows with the square of
+/// the loops that it must unroll in a kernel.
 template <std::semiregular Register, std::invocable<int> F>
 KEEL_HD KEEL_INLINE Register fill_lanes(F f) {
-  Register result;
-  KEEL_DETAIL_UNROLL
-  for (int i = 0; i < int{std::extent_v<decltype(result.lane)>}; ++i) result.lane[i] = f(i);
-  return result;
+  return fill_lanes<Register>(
+      f, std::make_integer_sequence<int, std::extent_v<decltype(Register::lane)>>{});
 }
 
 /// The integer operations of an instruction set. Sums and products wrap.
