@@ -51,6 +51,11 @@ install_for_lint() {
   install_packages clang-format-19 clang-tidy-19 libomp-19-dev shellcheck python3-venv doxygen
 }
 
+nvdisasm=build/nvdisasm/nvidia/cu13/bin/nvdisasm
+install_nvdisasm() {
+  [[ -e $nvdisasm ]] || python3 -m pip install --quiet --target build/nvdisasm 'nvidia-cuda-nvdisasm==13.*'
+}
+
 # install_peers PACKAGE...: installs Python packages in $peers, where they are kept out of CI's way.
 peers=${KEEL_PEERS:-build/peers}
 install_peers() {

@@ -11,13 +11,6 @@ import tempfile
 from pathlib import Path
 
 BYTES = {"fp32": 30, "remainder": 28, "stochastic": 16}
-# The fewest bytes that a step can move, and the most that it may.
-NARROW_BYTES = {
-    "int8": (16.25, 16.5),
-    "stochastic_int8": (12.25, 12.5),
-    "fp8": (31, 31.2),
-    "mxfp8": (31.03, 31.2),
-}
 H100_SMS, H100_WARPS = 132, 2640
 PHASES = {
     "keel statistics": "stats_kernel",
@@ -87,8 +80,6 @@ if __name__ == "__main__":
     for storage in BYTES:
         check_large(storage, 1, 1 << 20)
         check_large(storage, 500, 2048, zeroing=True)
-    for storage, (fewest, most) in NARROW_BYTES.items():
-        assert fewest <= measure(1, storage, 1, 1 << 19)[1] <= most
     for odd in ((500, 2001), (1000, 1000)):
         check_large("fp32", *odd)
         check_small(*odd)

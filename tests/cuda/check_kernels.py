@@ -20,11 +20,9 @@ ARCHITECTURES = ("sm_80", "sm_90")
 LIMITS = {
     "stats_kernel.*OneWarp": (48, 4),
     "stats_kernel.*WholeBlock": (64, 4),
-    "(Decided|Direct)Update.*Fp32State": (96, 7),
-    "Update(?!.*Int8).*RemainderState": (96, 7),
-    "Update(?!.*Int8).*StochasticState": (96, 4),
-    "Update.*Int8": (96, 2),
-    "CopyingUpdate": (128, 7),
+    "Update.*Fp32State": (96, 7),
+    "Update.*RemainderState": (96, 7),
+    "Update.*StochasticState": (96, 4),
 }
 LAYER_REGISTERS = 128
 
@@ -32,7 +30,6 @@ LAYER_REGISTERS = 128
 SLOTS_FOR_A_BYTE = 130 / 14
 SHARE_OF_SLOTS = 0.6
 ELEMENTS_IN_LOOP = 8
-INT8_INSTRUCTIONS = {"Int8": 85, "StochasticInt8": 77}
 HASH = "IMAD.*0x7feb352d"
 
 
@@ -72,7 +69,7 @@ def check_step(folder, nvcc):
     bodies = dict(re.findall(r"\.entry (\w+)\((.*?)\n}\n", ptx.read_text(), re.DOTALL))
     for part, (most, fewest) in LIMITS.items():
         names = [name for name in bodies if re.search(part, name)]
-        assert len(names) >= (1 if part == "CopyingUpdate" else 2), (part, names)
+        assert len(names) >= 2, (part, names)
         for name in names:
             loads = loads_in_flight(bodies[name])
             kind = "bare" if "DirectUpdate" in name else "step"
@@ -118,28 +115,11 @@ def hot_loops(kernel):
     return found
 
 
-def check_int8_loop(name, kernel):
-    """The loop for bf16 weights and gradients, which alone stores each slot's codes as 8 bytes."""
-    loops = [loop for loop in kernel.loops_through(r"STG\S*\.U16") if count(loop, r"STG\S*\.64") == 2]
-    loop = min(loops, key=len)
-    state, moved = ("StochasticInt8", 10.25) if "Stochastic" in name else ("Int8", 14.25)
-    slots = sum(now.slots for now in loop) / ELEMENTS_IN_LOOP
-    print(
-        f"{state:16} {moved} bytes: {len(loop) / ELEMENTS_IN_LOOP:.1f} instructions an element in "
-        f"{slots:.1f} slots, {slots / (moved * SLOTS_FOR_A_BYTE):.1%} of the budget"
-    )
-    assert len(loop) <= INT8_INSTRUCTIONS[state] * ELEMENTS_IN_LOOP and count(loop, "CALL") == 0
-    return state
-
-
 def check_instructions(folder, nvcc, nvdisasm):
     """As an H100 runs them, under its own row of the tuning table. No kernel may spill there."""
     cubin = assemble(nvcc, to_ptx(nvcc, HERE / "step_traffic.cu", folder, "sm_90"), "sm_90")[0]
     seen = set()
     for name, kernel in disassemble(nvdisasm, cubin).items():
-        if re.search("DecidedUpdate.*Int8", name):
-            seen.add(check_int8_loop(name, kernel))
-            continue
         state = re.search(r"DecidedUpdate.*?(Fp32|Remainder|Stochastic)State", name)
         for (moved, hashes), loop in sorted(hot_loops(kernel).items()) if state else []:
             slots = sum(now.slots for now in loop) / ELEMENTS_IN_LOOP
@@ -151,7 +131,7 @@ def check_instructions(folder, nvcc, nvdisasm):
             )
             assert share < SHARE_OF_SLOTS and count(loop, "CALL") == 0
             seen.add((state[1], moved, hashes))
-    wanted = {("Fp32", 28, False), ("Remainder", 26, False), *INT8_INSTRUCTIONS}
+    wanted = {("Fp32", 28, False), ("Remainder", 26, False)}
     wanted |= {("Stochastic", 14, hashes) for hashes in (False, True)}
     assert wanted <= seen, wanted - seen
 

@@ -1,4 +1,5 @@
 // Runs one profiled step, for check_counts.py: step_traffic STATE TENSORS ELEMENTS_EACH ZERO_GRADS
+// With -DNARROW_KERNELS, it has 8-bit state and the fp8 copies in place of the other storages.
 
 #include <cuda_profiler_api.h>
 
@@ -58,13 +59,16 @@ int main(int argc, char** argv) {
     return 2;
   }
   std::string const state = argv[1];
+#if defined(NARROW_KERNELS)
+  using enum keel::Fp8Copy;
+  auto run = profile<keel::bfloat16, keel::Int8State>;
+  if (state == "stochastic_int8") run = profile<keel::bfloat16, keel::StochasticInt8State>;
+  if (state == "fp8") run = profile<keel::half, keel::Fp32State, per_tensor, keel::Fp8>;
+  if (state == "mxfp8") run = profile<keel::half, keel::Fp32State, mxfp8, keel::Fp8>;
+#else
   auto run = profile<keel::half, keel::Fp32State>;
   if (state == "remainder") run = profile<keel::bfloat16, keel::RemainderState>;
   if (state == "stochastic") run = profile<keel::bfloat16, keel::StochasticState>;
-  if (state == "int8") run = profile<keel::bfloat16, keel::Int8State>;
-  if (state == "stochastic_int8") run = profile<keel::bfloat16, keel::StochasticInt8State>;
-  if (state == "fp8")
-    run = profile<keel::half, keel::Fp32State, keel::Fp8Copy::per_tensor, keel::Fp8>;
-  if (state == "mxfp8") run = profile<keel::half, keel::Fp32State, keel::Fp8Copy::mxfp8, keel::Fp8>;
+#endif
   return run(std::stoul(argv[2]), std::stoul(argv[3]), argv[4][0] == '1');
 }
