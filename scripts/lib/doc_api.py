@@ -86,9 +86,10 @@ SUBJECTS = {
 }
 # What a program includes. A section names the first of these that brings all its entries.
 INCLUDES = """
-optimizer.hpp keel.hpp layers.hpp quantize.hpp optimizer.cuh comm/mpi.hpp comm/nccl.cuh io/step_log.hpp
-io/safetensors.hpp io/load_weights.hpp io/export_weights.hpp io/checkpoint.hpp io/deepspeed.hpp
-io/transfer_state.hpp io/edit_weights.hpp io/deepspeed_dispatch.hpp interop/libtorch.hpp
+optimizer.hpp keel.hpp layers.hpp quantize.hpp optimizer.cuh comm/mpi.hpp comm/nccl.cuh
+io/step_log.hpp io/safetensors.hpp io/load_weights.hpp io/export_weights.hpp io/checkpoint.hpp
+io/deepspeed.hpp io/transfer_state.hpp io/edit_weights.hpp io/deepspeed_dispatch.hpp
+interop/libtorch.hpp
 """.split()
 NOTICE = "<!-- scripts/docs writes this page from the headers' comments. -->\n"
 LABELS = {"return": "Returns", "pre": "Requires"}
