@@ -37,6 +37,9 @@ struct CastCounts {
 struct TensorScale {
   alignas(16) float scale;    ///< Multiplies values on their way to fp8.
   alignas(16) float inverse;  ///< Multiplies them on the way back: the one for a matrix product.
+
+  /// For a scale of your own choice.
+  KEEL_HD static constexpr TensorScale of(float scale) { return {scale, 1 / scale}; }
 };
 
 /// A scale that was chosen before its tensor was known, and where a cast to `Code` is to count.

@@ -174,6 +174,12 @@ class WeightsWriter {
         peak = (std::max)(peak, row[1].get<std::uint32_t>());
       }
     }
+    if (quantizer_ && !options_.should_quantize && peaks_.empty())
+      refuse(
+          "no tensor has two dimensions or more, so none would be quantized; give Parameters their "
+          "shapes");
+    if (!quantizer_ && options_.should_quantize)
+      refuse("the option should_quantize is given, but quantization is none");
     std::ranges::stable_sort(entries, std::greater{},
                              [](Entry const& entry) { return stored_bits(entry.dtype); });
     std::string header = lay_out(entries);

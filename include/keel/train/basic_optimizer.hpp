@@ -181,7 +181,7 @@ class Optimizer {
 
   /// A declared scale, at addresses that never change. Casts under it count towards the next step,
   /// so give an evaluation's null `counts`. Does not wait.
-  /// @throws std::invalid_argument for a scale of another model.
+  /// @throws std::invalid_argument if the model has no such scale.
   template <Fp8Type Code>
   [[nodiscard]] DelayedScale<Code> fp8_scale(ScaleId<Code> id) const {
     std::int32_t const number = tensors().number_of(id);

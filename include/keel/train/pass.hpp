@@ -63,7 +63,7 @@ class TensorAccess {
 
   /// A declared scale, which is the same on all ranks and through an update. Casts under it count
   /// towards the step, unless the pass is an evaluation or has no tokens.
-  /// @throws std::invalid_argument for a scale of another model.
+  /// @throws std::invalid_argument if the model has no such scale.
   template <Fp8Type Code>
   [[nodiscard]] DelayedScale<Code> fp8_scale(ScaleId<Code> id) const {
     std::int32_t const number = driver_->list().number_of(id);

@@ -158,6 +158,8 @@ TEST_CASE("a quantized export takes the chosen matrices, and refuses what it can
   check_mentions(error(48, 1, options), {"'w'", "{8, 48}", "blocks of 32", "should_quantize"});
   check_mentions(error(32, -INFINITY, options), {"'w' has -inf at index 255"});
   check_mentions(error(32, 1, {.quantization = ExportQuantization{9}}), {"unknown value 9"});
+  check_mentions(error(32, 1, {.should_quantize = [](std::string_view) { return true; }}),
+                 {"quantization is none"});
   options.rename = [](std::string_view name) { return name == "w" ? "w" : "w_scale"; };
   check_mentions(error(32, 1, options), {"'w_scale' twice"});
   CHECK(listing(folder.path()) == Names{"in"});

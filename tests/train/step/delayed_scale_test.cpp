@@ -138,6 +138,13 @@ TEST_CASE("an outlier that has passed is forgotten as soon as it flushes a tenso
   }
 }
 
+TEST_CASE("an outlier is forgotten in a tensor that is mostly zeros too") {
+  DelayedRun run({.history = 16});
+  run.step(1e7F, 8);
+  CHECK(run.step(0, 990).cause == keel::Cause::fp8_calibration);
+  CHECK(run.scale(run.x) == 224);
+}
+
 TEST_CASE("a tensor that is zero behind a flushed one starts from that one's range") {
   DelayedRun run;
   run.cast(run.x, 0);

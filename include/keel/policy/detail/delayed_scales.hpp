@@ -39,7 +39,15 @@ struct ScaleTable : ScaleArrays {
   /// Whether much of a tensor was flushed because its history is empty or far above it, so that
   /// another scale would mend that.
   [[nodiscard]] KEEL_HD bool is_stale(std::int64_t scale) const {
-    if (share(scale, counts[scale].flushed) <= policy.max_flushed) return false;
+    CastCounts const& seen = counts[scale];
+    if (seen.flushed == 0) return false;
+    // A tensor that is mostly zeros has no large share to lose, but its amax shows as much.
+    std::uint32_t const normal =
+        largest[scale] == E4m3::largest ? E4m3::smallest_normal : E5m2::smallest_normal;
+    bool const barely_held =
+        magnitude_value(static_cast<std::uint32_t>(seen.amax_bits)) * scales[scale].scale <
+        16 * magnitude_value(normal);
+    if (!barely_held && share(scale, seen.flushed) <= policy.max_flushed) return false;
     return highest(scale) == 0 || highest(scale) > far_above(scale);
   }
 
@@ -76,8 +84,8 @@ struct ReviewCasts : ScaleTable {
     };
     found(Cause::fp8_non_finite, seen.non_finite, 0);
     found(Cause::fp8_saturation, seen.saturated, policy.max_saturated);
-    found(is_stale(scale) ? Cause::fp8_calibration : Cause::fp8_underflow, seen.flushed,
-          policy.max_flushed);
+    if (is_stale(scale)) found(Cause::fp8_calibration, seen.flushed, 0);
+    found(Cause::fp8_underflow, seen.flushed, policy.max_flushed);
   }
 };
 

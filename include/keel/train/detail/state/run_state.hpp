@@ -92,6 +92,7 @@ class RunState {
     all["decay"] = options.decay ? "true" : "false";
     all["group"] = concat("'", options.group, "'");
     if (tensor.declared) all["unit"] = concat("'", options.unit, "'");
+    if (options.fp8 != Fp8Copy::none) all["fp8"] = name_of(options.fp8);
     if (ranks_differ())
       all["counted_on"] = options.replicated ? concat(options.counted_on) : "each rank";
     if (!finds_gradients && tensor.count > 0)
