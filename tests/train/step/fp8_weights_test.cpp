@@ -95,6 +95,22 @@ TEST_CASE("weights that outgrow their scale cost one step, which writes their co
   }
 }
 
+TEST_CASE("weights that start as zeros come back from their first update with its scale of 1") {
+  Tensor<half> const tensor{std::vector<half>(64)};
+  keel::Parameters<half> params;
+  tensor.add_to(params, "w", {.fp8 = Fp8Copy::per_tensor});
+  Fp8Optimizer opt(backend(), params, no_recovery);
+  tensor.grads.fill(1);
+  opt.step();
+  CopyBytes const written = copy_of(opt, "w");
+  auto const state = run_state(opt);
+  auto const histories = state->scale_histories();
+  state->finish_load(true);
+  REQUIRE(copy_of(opt, "w").scale > 1);
+  state->set_scale_histories(histories);
+  CHECK((written.scale == 1 && copy_of(opt, "w") == written));
+}
+
 TEST_CASE("weights that an outlier flushes to zero are reported, but zeros are not") {
   for (Backend const& path : paths()) {
     INFO(describe(path));

@@ -26,6 +26,8 @@ Counters save_histories(M const& memory, ScaleTable const& table, TensorList con
     std::uint32_t const* const history = all.data() + scale * table.policy.history;
     for (int age = 0; age < table.history_length(scale) && history[age] != 0; ++age)
       write(concat(age), magnitude_value(history[age]));
+    // Weights that were zeros before their last update have an empty history, not a missing one.
+    if (scale < table.weights && *history == 0) write("0", 0.0);
   }
   return saved;
 }
@@ -65,7 +67,7 @@ void load_histories(M const& memory, ScaleTable const& table, TensorList const& 
   ScaleTable const host{{scales.data()}, largest.data(), histories.data(),
                         table.size,      table.weights,  table.policy};
   for (std::int32_t scale = 0; scale < table.size; ++scale) {
-    if (scale < table.weights && *host.history(scale) == 0)
+    if (scale < table.weights && !saved.contains(tensors.scaled(scale).name + "/0"))
       *host.history(scale) = present[static_cast<std::size_t>(scale * table.policy.history)];
     host.largest[scale] = tensors.scaled(scale).largest;
     host.follow_history(scale);
