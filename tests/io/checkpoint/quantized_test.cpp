@@ -63,8 +63,8 @@ keel::SafetensorsFile check_round_trip(Folder const& folder, ExportQuantization 
   keel::dequantize(keel::Cpu{.threads = 1}, restored.data(), view, exported_shape);
   for (auto const& [world, stage] : {std::pair(1, 0), std::pair(3, 3)}) {
     Path const path = folder / std::to_string(world);
-    auto const masters = on_ranks(world, [&, stage = stage](Rank& rank) {
-      MatrixRun run(rank, {exported_shape.rows, exported_shape.cols}, stage);
+    auto const masters = on_ranks(world, [&, sharding = stage](Rank& rank) {
+      MatrixRun run(rank, {exported_shape.rows, exported_shape.cols}, sharding);
       run.fill(matrix);
       keel::export_weights(run.engine, path,
                            {.dtype = keel::DType::bf16, .quantization = quantization});
@@ -182,7 +182,8 @@ TEST_CASE("the shape of the scales says which elements each covers") {
     std::vector<float> expected;
     for (std::int64_t i = 0; i < 2 * rows * cols; ++i) {
       std::int64_t const row = i / (rows * cols) * down + i / cols % rows / height;
-      expected.push_back(static_cast<float>(2 * (1 + row * across + i % cols / width)));
+      auto const block = row * across + i % cols / width;
+      expected.push_back(static_cast<float>(2 * (1 + block)));
     }
     CHECK((loaded_from({twos, scales}, twos.shape, width == 128 ? 3 : 1) == expected));
   };
@@ -199,7 +200,7 @@ TEST_CASE("fp4 pairs and powers of two may be stored as bytes") {
   std::vector<float> values = loaded_from({pairs, {"w_scale", "U8", {1, 2}, "\x7f\x81"}}, {1, 64});
   CHECK((values[0] == 0.5F && values[31] == -6 && values[32] == 2 && values[63] == -24));
   values = loaded_from({pairs,
-                        {"w_scale", "F8_E4M3", {1, 4}, "\x38\x40\x38\x48"},
+                        {"w_scale", "F8_E4M3", {1, 4}, {0x38, 0x40, 0x38, 0x48}},
                         {"w_scale_2", "F32", 1, repeated(3.0F, 1)}},
                        {1, 64});
   CHECK((values[0] == 1.5F && values[17] == -36 && values[62] == 6));

@@ -20,7 +20,7 @@ void check_copies(auto const&... settings) {
     Tensor<T> const aligned(random_values<T>(4096 + 300, 1));
     Tensor<T> const odd(random_values<T>(777, 2, 1e-3), 1);
     Tensor<T, float> const blocks(random_values<T>(19 * 32, 3));
-    Tensor<float> const wide(random_values<float>(17 * 32, 4, 1e5));
+    Tensor<float> const wide(random_values<float>(17UL * 32, 4, 1e5));
     Tensor<T> const plain(random_values<T>(300, 5));
     keel::Parameters<T> params;
     aligned.add_to(params, "aligned", {.fp8 = Fp8Copy::per_tensor});
@@ -42,8 +42,8 @@ void check_copies(auto const&... settings) {
         CHECK(copy_of(opt, name) == CopyBytes::of(opt.master(name), 0));
       aligned.grads.set(random_values<T>(4096 + 300, step));
       odd.grads.set(random_values<T>(777, step));
-      blocks.grads.set(random_values<float>(19 * 32, step));
-      wide.grads.set(random_values<float>(17 * 32, step));
+      blocks.grads.set(random_values<float>(19UL * 32, step));
+      wide.grads.set(random_values<float>(17UL * 32, step));
       opt.set_has_gradient("odd", step != 1);  // Its scale still moves.
       CHECK(opt.cross_check().empty());
     }

@@ -80,10 +80,15 @@ class LaneColumns {
   template <int Step = 1>
   __device__ KEEL_INLINE void rotate(int head) {
     if ((head & Step) != 0) {
-      sums_ = Portable<width>::generate([&](int i) {
+      // Lane by lane, because nvcc holds floats that are copied whole as integers.
+      float moved[width];
+      KEEL_DETAIL_UNROLL
+      for (int i = 0; i < width; ++i) {
         float const sum = sums_.lane[(i + width - Step) % width];
-        return i < Step ? __shfl_sync(whole_warp, sum, lane_id() + warp_threads - 1) : sum;
-      });
+        moved[i] = i < Step ? __shfl_sync(whole_warp, sum, lane_id() + warp_threads - 1) : sum;
+      }
+      KEEL_DETAIL_UNROLL
+      for (int i = 0; i < width; ++i) sums_.lane[i] = moved[i];
     }
     if constexpr (2 * Step < width) rotate<2 * Step>(head);
   }
