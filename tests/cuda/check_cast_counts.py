@@ -3,11 +3,9 @@
 Usage: check_cast_counts.py SIMULATOR CUDA_TESTS
 """
 
-import json
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
+
+from simulator import count_ranges
 
 ELEMENTS = 256 * 512
 
@@ -44,11 +42,7 @@ def check(name, counts, read, written, passes):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        report = Path(folder, "counts.json")
-        command = [sys.argv[1], "--report", report, sys.argv[2], "casts only enqueue"]
-        subprocess.run(command, check=True)
-        ranges = json.loads(report.read_text())["ranges"]
+    ranges = count_ranges(sys.argv[1], sys.argv[2], "casts only enqueue")
     for cast, (source, copy, once, twice) in CASTS.items():
         check(f"{cast} 1", ranges[f"{cast} 1"], source, copy, once)
         check(f"{cast} 2", ranges[f"{cast} 2"], source, 2 * copy, twice)

@@ -3,12 +3,10 @@
 Usage: check_counts.py SIMULATOR STEP_TRAFFIC_PROGRAM
 """
 
-import json
 import re
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
+
+from simulator import count_ranges
 
 BYTES = {"fp32": 30, "remainder": 28, "stochastic": 16}
 H100_SMS, H100_WARPS = 132, 2640
@@ -20,11 +18,7 @@ PHASES = {
 
 
 def count_step(sms, *arguments):
-    with tempfile.TemporaryDirectory() as folder:
-        report = Path(folder, "counts.json")
-        command = [sys.argv[1], "--sms", sms, "--report", report, sys.argv[2], *arguments]
-        subprocess.run(list(map(str, command)), check=True)
-        ranges = json.loads(report.read_text())["ranges"]
+    ranges = count_ranges(sys.argv[1], "--sms", sms, sys.argv[2], *arguments)
     for phase, kernel in PHASES.items():
         (name,) = ranges[phase]["kernels"]
         assert kernel in name, (phase, name)

@@ -3,11 +3,9 @@
 Usage: check_layer_counts.py SIMULATOR CUDA_LAYER_TESTS
 """
 
-import json
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
+
+from simulator import count_ranges
 
 HELD_COLUMNS = 8192
 
@@ -52,11 +50,7 @@ def check(name, rows, cols, counts):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        report = Path(folder, "counts.json")
-        command = [sys.argv[1], "--report", report, sys.argv[2], "layer kernels only enqueue"]
-        subprocess.run(command, check=True)
-        ranges = json.loads(report.read_text())["ranges"]
+    ranges = count_ranges(sys.argv[1], sys.argv[2], "layer kernels only enqueue")
     for kernel in KERNELS:
         for width in (768, 8192, 9000):
             check(kernel, 8, width, ranges[f"{kernel} 8 {width}"])
