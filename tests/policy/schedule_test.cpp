@@ -1,7 +1,8 @@
 #include <algorithm>
 #include <cstdint>
+#include <map>
 
-#include <keel/policy/schedule.hpp>
+#include <keel/policy/any.hpp>
 
 #include "support/catch.hpp"
 #include "support/reference.hpp"
@@ -67,6 +68,60 @@ TEST_CASE("schedules follow transformers and fairseq", "[reference]") {
     ++checked;
   }
   CHECK(checked > 0);
+}
+
+TEST_CASE("WarmupStableDecay follows transformers", "[reference]") {
+  using Curve = keel::WarmupStableDecay::Curve;
+  std::map<std::string, Curve> const curves{
+      {"linear", Curve::linear}, {"cosine", Curve::cosine}, {"1-sqrt", Curve::one_minus_sqrt}};
+  int checked = 0;
+  for (Reference const& c : Reference::load("wsd_ema.json")["wsd"].items()) {
+    INFO(c["name"].text());
+    Reference const config = c["config"];
+    keel::WarmupStableDecay schedule{.warmup = config["num_warmup_steps"].integer(),
+                                     .decay = config["num_decay_steps"].integer(),
+                                     .floor = config["min_lr_ratio"].number(),
+                                     .warmup_curve = curves.at(config["warmup_type"].text()),
+                                     .decay_curve = curves.at(config["decay_type"].text())};
+    keel::WarmupStableDecay const open = schedule;
+    schedule.stable = config["num_stable_steps"].is_null()
+                          ? config["num_training_steps"].integer() - open.warmup - open.decay
+                          : config["num_stable_steps"].integer();
+    if (schedule.stable < 0) {  // A deliberate difference: the peer accepts it.
+      check_refused([&] { schedule.validate(); }, {"WarmupStableDecay.stable", "-4"});
+      continue;
+    }
+    for (keel::AnySchedule const any :
+         {schedule, open.decaying_from(open.warmup + schedule.stable)})
+      check_rates(any, c["optimizer_lr"].number(), c["lr"].numbers());
+    ++checked;
+  }
+  CHECK(checked == 14);
+}
+
+TEST_CASE("a decay that is started early falls from where the rate is") {
+  keel::WarmupStableDecay const schedule{
+      .warmup = 4, .stable = 1, .decay = 2, .decay_curve = keel::WarmupStableDecay::Curve::linear};
+  for (auto const& [start, rates] :
+       std::map<std::int64_t, std::vector<double>>{{2, {0, 0.25, 0.5, 0.25, 0, 0}},
+                                                   {4, {0, 0.25, 0.5, 0.75, 1, 0.5, 0}},
+                                                   {6, {0, 0.25, 0.5, 0.75, 1, 1, 0.5, 0}}}) {
+    for (std::int64_t update = 0; double const rate : rates)
+      CHECK(schedule.decaying_from(start).rate_factor(update++) == rate);
+  }
+  CHECK(schedule.decaying_from(2).total() == 4);
+  CHECK(keel::WarmupStableDecay{.warmup = 4, .decay = 2}.total() == 0);
+}
+
+TEST_CASE("a counted schedule has one unit, and its own checks") {
+  using enum keel::ScheduleUnit;
+  keel::AnySchedule const any = keel::Counted{tokens, keel::LinearDecay{.total = 5'000'000'000}};
+  CHECK(any.rate_factor(2'500'000'000) == 0.5);
+  check_mentions(any.describe(), {"LinearDecay.total = 5000000000", "Counted.unit = tokens"});
+  check_refused([&] { return keel::AnySchedule(keel::Counted{samples, any}); },
+                {"is samples", "already counts tokens"});
+  check_refused([] { keel::Counted{samples, keel::LinearDecay{}}.validate(); },
+                {"LinearDecay.total"});
 }
 
 TEST_CASE("schedules start and end where their settings say") {

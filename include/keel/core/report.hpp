@@ -66,7 +66,7 @@ struct Outcome {
   std::int64_t skips_in_a_row = 0;
   double skip_rate = 0;  ///< Over the last 64 steps.
 
-  std::int64_t samples = 0;       ///< In an engine's step, over all ranks.
+  std::int64_t samples = 0;       ///< In an engine's step, over all ranks; or `set_batch`'s.
   std::int64_t tokens = 0;        ///< The valid tokens in those samples, with fractions rounded up.
   std::int64_t position = 0;      ///< Of the first of those samples.
   std::int64_t micro_batch = -1;  ///< The one at fault, where the cause tells; otherwise -1.
@@ -100,6 +100,12 @@ struct Outcome {
   double weight = 0;  ///< In an engine's step, the sum of what `begin` was given, with fractions.
   std::int64_t missing_samples = 0;  ///< Of that step's batch, those that no pass ran.
   double fp8_share = 0;  ///< Of `tensor`, what fp8 saturated or flushed, if that was too much.
+
+  /// In the steps applied since the schedule began; -1 if some were not counted, as an optimizer's
+  /// are not without `set_batch`.
+  std::int64_t total_samples = 0;
+  std::int64_t total_tokens = 0;  ///< Likewise.
+  std::int64_t decay_start = -1;  ///< The schedule's count when `start_decay` took effect, or -1.
 };
 
 }  // namespace detail

@@ -16,7 +16,7 @@
 // Models whose kind is chosen at run time, so that flags and files do not multiply optimizer types.
 namespace keel {
 
-/// Any of keel's schedules.
+/// Any of keel's schedules, `Counted` or not.
 class AnySchedule {
  public:
   AnySchedule(ConstantRate const& s = {}) : constant_(s) {}
@@ -25,9 +25,24 @@ class AnySchedule {
   AnySchedule(PolynomialDecay const& s) : kind_(Kind::polynomial), polynomial_(s) {}
   AnySchedule(InverseSqrtDecay const& s) : kind_(Kind::inverse_sqrt), inverse_sqrt_(s) {}
   AnySchedule(DeepSpeedSchedule const& s) : kind_(Kind::deepspeed), deepspeed_(s) {}
+  AnySchedule(WarmupStableDecay const& s) : kind_(Kind::stable), stable_(s) {}
+  /// @throws std::invalid_argument if its schedule already counts another unit.
+  template <std::convertible_to<AnySchedule> S>
+  AnySchedule(Counted<S> const& s) : AnySchedule(s.schedule) {
+    if (detail::schedule_unit(s.schedule) != ScheduleUnit::updates) s.validate();
+    unit_ = s.unit;
+  }
 
  private:
-  enum class Kind : std::uint8_t { constant, linear, cosine, polynomial, inverse_sqrt, deepspeed };
+  enum class Kind : std::uint8_t {
+    constant,
+    linear,
+    cosine,
+    polynomial,
+    inverse_sqrt,
+    deepspeed,
+    stable
+  };
 
   KEEL_DETAIL_ANY_SPACE
   template <std::invocable<ConstantRate const&> F>
@@ -37,50 +52,93 @@ class AnySchedule {
     if (kind_ == Kind::polynomial) return f(polynomial_);
     if (kind_ == Kind::inverse_sqrt) return f(inverse_sqrt_);
     if (kind_ == Kind::deepspeed) return f(deepspeed_);
+    if (kind_ == Kind::stable) return f(stable_);
     return f(constant_);
   }
 
   Kind kind_ = Kind::constant;
+  ScheduleUnit unit_ = ScheduleUnit::updates;
   ConstantRate constant_;
   LinearDecay linear_;
   CosineDecay cosine_;
   PolynomialDecay polynomial_;
   InverseSqrtDecay inverse_sqrt_;
   DeepSpeedSchedule deepspeed_;
+  WarmupStableDecay stable_;
 
  public:
   void validate() const {
     visit([](auto const& schedule) { schedule.validate(); });
   }
   [[nodiscard]] std::string describe() const {
-    return visit([](auto const& schedule) { return schedule.describe(); });
+    return visit([this](auto const& schedule) { return Counted{unit_, schedule}.describe(); });
   }
   /// The update at which its decay ends, or 0 if it has no end.
   [[nodiscard]] std::int64_t total() const {
     return visit([](auto const& schedule) { return detail::schedule_end(schedule); });
+  }
+  /// The unit of its lengths.
+  [[nodiscard]] KEEL_HD ScheduleUnit counts() const { return unit_; }
+  /// Whether it holds a `WarmupStableDecay`.
+  [[nodiscard]] bool can_start_decay() const { return kind_ == Kind::stable; }
+  /// That one's.
+  [[nodiscard]] KEEL_HD WarmupStableDecay decaying_from(std::int64_t count) const {
+    return stable_.decaying_from(count);
   }
   [[nodiscard]] KEEL_HD double rate_factor(std::int64_t update) const {
     return visit([update](auto const& schedule) { return schedule.rate_factor(update); });
   }
 };
 
-/// `NoClip` or `ClipNorm`.
+/// `NoClip`, `ClipNorm` or `ZClip`.
 class AnyClip {
  public:
   AnyClip(NoClip /*policy*/ = {}) {}
-  AnyClip(ClipNorm const& policy) : clips_(true), norm_(policy) {}
+  AnyClip(ClipNorm const& policy) : kind_(Kind::norm), norm_(policy) {}
+  AnyClip(ZClip const& policy) : kind_(Kind::z), z_(policy) {}
 
-  void validate() const { norm_.validate(); }
-  [[nodiscard]] std::string describe() const {
-    return clips_ ? norm_.describe() : detail::describe(NoClip{});
+  /// It is saved as the held policy's own is, so either type opens the other's checkpoints.
+  struct State {
+    bool used;
+    ZClip::State history;
+
+    void fields(FieldVisitor auto&& field) {
+      if (used) history.fields(field);
+    }
+  };
+
+  void validate() const {
+    norm_.validate();
+    z_.validate();
   }
+  [[nodiscard]] char const* name() const {
+    if (kind_ == Kind::z) return ZClip::name();
+    return kind_ == Kind::norm ? "ClipNorm" : NoClip::name();
+  }
+  [[nodiscard]] std::string describe() const {
+    if (kind_ == Kind::z) return z_.describe();
+    return kind_ == Kind::norm ? norm_.describe() : detail::describe(NoClip{});
+  }
+
+  [[nodiscard]] KEEL_HD State start() const { return {kind_ == Kind::z, ZClip::start()}; }
+
+  [[nodiscard]] KEEL_HD double clip_factor(State& state, StepFacts const& facts) const {
+    if (kind_ == Kind::z) return z_.clip_factor(state.history, facts);
+    return kind_ == Kind::norm ? norm_.clip_factor(facts) : NoClip::clip_factor(facts);
+  }
+
+  /// The factor of a run's first step.
   [[nodiscard]] KEEL_HD double clip_factor(StepFacts const& facts) const {
-    return clips_ ? norm_.clip_factor(facts) : NoClip::clip_factor(facts);
+    State fresh = start();
+    return clip_factor(fresh, facts);
   }
 
  private:
-  bool clips_ = false;
+  enum class Kind : std::uint8_t { none, norm, z };
+
+  Kind kind_ = Kind::none;
   ClipNorm norm_;
+  ZClip z_;
 };
 
 /// Any batch size policy, the user's own included.

@@ -64,9 +64,11 @@ class Optimizer {
   /// Enqueues a step. It neither blocks nor allocates, so a CUDA graph can capture it; a loss given
   /// by value is then the same in every replay, so give it by pointer. With a recovery policy
   /// it waits, and cannot be captured.
-  /// @throws std::invalid_argument for a loss that the back end cannot read.
+  /// @throws std::invalid_argument for a loss that the back end cannot read, or if the schedule is
+  /// `Counted` and `set_batch` has not given its count.
   void step_async(Number loss = {}) {
     loss.check(core().device(), "the loss");
+    core().step().require_batch();
     front_->step([&](bool wait) {
       core().enqueue(loss);
       return wait ? std::optional(core().progress()) : std::nullopt;
@@ -128,6 +130,20 @@ class Optimizer {
   /// The rate of tensors in no group, before the schedule: the last given to `set_lr`, or else the
   /// rule's. It waits only to read a pointer.
   [[nodiscard]] double lr() const { return core().step().base_rate(); }
+
+  /// Starts the decay of a `WarmupStableDecay` with the next step, or the next replay of a graph.
+  /// Checkpoints and rollbacks keep its place in the schedule, and a second call changes nothing.
+  /// With a communicator, call it on every rank before the same step: that is not checked.
+  /// @throws std::invalid_argument if the schedule has no decay to start.
+  void start_decay() { core().step().start_decay(); }
+
+  /// Says how many samples and tokens each of the following steps has, for a `Counted` schedule and
+  /// the reports; 0 leaves one uncounted. A graph's next replay sees them. With a communicator,
+  /// give every rank the same numbers: that is not checked.
+  /// @throws std::invalid_argument for a number outside [0, 2^40].
+  void set_batch(std::int64_t samples, std::int64_t tokens = 0) {
+    core().step().set_batch({samples, tokens});
+  }
 
   /// Replaces a group's settings. The empty name stands for the tensors in no group.
   /// @throws std::invalid_argument for an unknown name, a bad setting, or a rule whose type or

@@ -306,6 +306,9 @@ class Engine {
     core().parts().steps.set_rate(lr);
   }
 
+  /// As `Optimizer::start_decay`. Call it on every rank before the same step: that is not checked.
+  void start_decay() { core().step().start_decay(); }
+
   /// As `Optimizer::set_group`. Give every rank the same settings: that is not checked.
   void set_group(std::string_view name, rule_type const& rule) { set_group<rule_type>(name, rule); }
 

@@ -10,9 +10,16 @@
 
 namespace keel::detail {
 
+/// What a step's gradients were made from, over all ranks. A count of 0 is not known.
+struct BatchCounts {
+  std::int64_t samples;
+  std::int64_t tokens;
+};
+
 /// What a step's passes hand to each other in the back end's memory.
 struct Control {
   Number user_rate;
+  BatchCounts batch;
   GradRecord record;  ///< Empty between steps.
   ProbeFault probe;   ///< Of the coming step.
   CastFinding casts;  ///< Likewise.
@@ -42,6 +49,41 @@ struct Limits {
   std::int64_t skip_budget;
   double gradient;  ///< The largest that the rules can take.
 };
+
+KEEL_DETAIL_ANY_SPACE
+template <Schedule S>
+KEEL_HD double rate_factor_of(S const& schedule, Progress& progress) {
+  ScheduleUnit const unit = schedule_unit(schedule);
+  if constexpr (DecaysOnCall<S>) {
+    progress.place_decay(unit);
+    if (std::int64_t const start = progress.outcome.decay_start; start >= 0)
+      return schedule.decaying_from(start).rate_factor(progress.scheduled(unit));
+  }
+  return schedule.rate_factor(progress.scheduled(unit));
+}
+
+KEEL_DETAIL_ANY_SPACE
+template <ClipPolicy C>
+KEEL_HD double clip_factor_of(C const& clip, [[maybe_unused]] ClipState<C>& state,
+                              StepFacts const& facts) {
+  if constexpr (StatefulClip<C>) {
+    return clip.clip_factor(state, facts);
+  } else {
+    return clip.clip_factor(facts);
+  }
+}
+
+/// A total that has missed a step stays unknown.
+KEEL_HD inline void count_batch(Outcome& outcome, BatchCounts batch) {
+  outcome.samples = batch.samples;
+  outcome.tokens = batch.tokens;
+  if (!outcome.updated) return;
+  auto const add = [](std::int64_t& total, std::int64_t count) {
+    total = total >= 0 && count > 0 ? total + count : -1;
+  };
+  add(outcome.total_samples, batch.samples);
+  add(outcome.total_tokens, batch.tokens);
+}
 
 /// Writes a verdict and its facts into the outcome, and advances the counters.
 KEEL_HD inline void conclude(Outcome& outcome, StepFacts const& facts, Finding const& finding) {
@@ -90,8 +132,8 @@ KEEL_HD KEEL_INLINE void decide(D const& policies, Limits limits, GradRecord con
   facts.step = progress.finished() + 1;
   facts.max_stored = evidence.max_stored;
 
-  std::int64_t const scheduled = facts.updates - outcome.schedule_start;
-  control.rate_factor = policies.schedule.rate_factor(scheduled) * outcome.rate_cut;
+  std::int64_t const scheduled = progress.scheduled(ScheduleUnit::updates);
+  control.rate_factor = rate_factor_of(policies.schedule, progress) * outcome.rate_cut;
   double const rate = control.base_rate * control.rate_factor;
   Cause cause = evidence.cause;
   if (cause == Cause::none)
@@ -104,7 +146,8 @@ KEEL_HD KEEL_INLINE void decide(D const& policies, Limits limits, GradRecord con
   }
   Cause const cast_cause = control.casts.cause();
   if (cause == Cause::none && !lets_through(cast_cause)) cause = cast_cause;
-  double clip = cause == Cause::none ? policies.clip.clip_factor(facts) : 1.0;
+  auto clip_state = states.clip;  // A copy, since the step may yet be skipped.
+  double clip = cause == Cause::none ? clip_factor_of(policies.clip, clip_state, facts) : 1.0;
   if (clip < 0) clip = 0;  // A negative factor would climb the loss.
   if (cause == Cause::none && (!math::is_finite(clip) || facts.max_grad * clip > limits.gradient)) {
     cause = Cause::gradient_too_large;
@@ -117,6 +160,7 @@ KEEL_HD KEEL_INLINE void decide(D const& policies, Limits limits, GradRecord con
   if (finding.cause == Cause::none) finding.cause = cast_cause;
 
   bool const apply = lets_through(finding.cause);
+  if (apply) states.clip = clip_state;
   policies.scale.observe(states.scale, facts, apply ? Cause::none : finding.cause);
   control.decision = {Multiplier::of(clip / divisor), apply, suspects_weights(finding.cause),
                       apply || was_misscaled(finding.cause), facts.updates + 1};
@@ -129,6 +173,7 @@ KEEL_HD KEEL_INLINE void decide(D const& policies, Limits limits, GradRecord con
   outcome.fp8_share = shows_casts ? control.casts.share() : 0;
 
   conclude(outcome, facts, finding);
+  count_batch(outcome, control.batch);
   outcome.fatal = is_fatal(finding.cause) || outcome.skips_in_a_row >= limits.skip_budget ||
                   exhausted(policies.scale, states.scale);
   outcome.clip_factor = clip;

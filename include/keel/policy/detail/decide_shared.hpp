@@ -33,6 +33,8 @@ struct SharedDecideTask : Local, SharedFacts {
     if (usage != nullptr) {
       evidence.weight = total.loss.tokens > 0 ? total.loss.weight.value() : 1;
       evidence.max_stored = magnitude_value(total.pieces.peak.key());
+      this->control->batch = {static_cast<std::int64_t>(total.loss.samples),
+                              static_cast<std::int64_t>(total.loss.tokens)};
       if (total.loss.tokens == 0) evidence.cause = Cause::empty_batch;
       if (total.abandoned) evidence.cause = Cause::abandoned;
     }
@@ -44,8 +46,6 @@ struct SharedDecideTask : Local, SharedFacts {
     Outcome& outcome = run.outcome;
     outcome.stop = outcome.stop || total.stop != 0;
     if (usage != nullptr) {
-      outcome.tokens = static_cast<std::int64_t>(total.loss.tokens);
-      outcome.samples = static_cast<std::int64_t>(total.loss.samples);
       outcome.weight = total.loss.tokens > 0 ? evidence.weight : 0;
       outcome.missing_samples = samples - outcome.samples;
       outcome.position = position;

@@ -89,6 +89,11 @@ auto explain_near_miss() {
     KEEL_DETAIL_NEEDS_CALL("a ScalePolicy", void, observe, "(State&, StepFacts const&, Cause)",
                            some<typename P::State>(), some<StepFacts const>(), Cause::none)
     KEEL_DETAIL_NEEDS("a ScalePolicy", "`start` does not return exactly `State`", false) {}
+  } else if constexpr (requires { &P::clip_factor; typename P::State; }) {
+    KEEL_DETAIL_NEEDS_STATE("a ClipPolicy")
+    KEEL_DETAIL_NEEDS_CALL("a ClipPolicy", double, clip_factor, "(State&, StepFacts const&)",
+                           some<typename P::State>(), some<StepFacts const>())
+    KEEL_DETAIL_NEEDS("a ClipPolicy", "`start` does not return exactly `State`", false) {}
   } else if constexpr (requires { &P::inspect; } || requires { &P::start; typename P::State; }) {
     KEEL_DETAIL_NEEDS_STATE("an OverflowDetector")
     KEEL_DETAIL_NEEDS_CALL("an OverflowDetector", Finding, inspect, "(State&, StepFacts const&)",

@@ -62,12 +62,25 @@ struct Progress {
   ElementSummary summary;   ///< Of the last update, or after a skip, of the look at the weights.
   ProbeFault probe;
   History history;
+  bool decay_asked;  ///< `start_decay` has been called.
 
   [[nodiscard]] KEEL_HD bool halted() const { return outcome.fatal || summary.rejected > 0; }
 
   /// Steps that are over: a batch that is to be retried does not count yet.
   [[nodiscard]] KEEL_HD std::int64_t finished() const {
     return outcome.attempts - (outcome.action == Action::retry ? 1 : 0);
+  }
+
+  /// How far a schedule that counts `unit` has come, or -1 if that is not known.
+  [[nodiscard]] KEEL_HD std::int64_t scheduled(ScheduleUnit unit) const {
+    if (unit == ScheduleUnit::samples) return outcome.total_samples;
+    if (unit == ScheduleUnit::tokens) return outcome.total_tokens;
+    return outcome.updates - outcome.schedule_start;
+  }
+
+  /// The host can ask for a decay without waiting, but does not know the count at which it does.
+  KEEL_HD void place_decay(ScheduleUnit unit) {
+    if (decay_asked && outcome.decay_start < 0) outcome.decay_start = scheduled(unit);
   }
 
   /// What non-finite elements in the last summary mean.
@@ -90,6 +103,7 @@ template <ScalePolicy S, OverflowDetector D, ClipPolicy C, Schedule L>
 struct DecisionPolicies {
   using Scale = S;
   using Detector = D;
+  using Clip = C;
 
   S scale;
   D detector;
@@ -101,6 +115,7 @@ template <class D>
 concept DecisionSet = requires {
   typename D::Scale;
   typename D::Detector;
+  typename D::Clip;
 };
 
 /// `Progress` and the states of those policies. Code that knows no policy reads only the former.
@@ -109,11 +124,13 @@ struct PolicyProgress {
   Progress run;
   typename D::Scale::State scale;
   typename D::Detector::State detector;
+  ClipState<typename D::Clip> clip;
 
   static PolicyProgress start(D const& policies) {
     PolicyProgress progress{};
     progress.scale = policies.scale.start();
     progress.detector = policies.detector.start();
+    progress.clip = start_clip(policies.clip);
     progress.run.outcome.loss_scale = progress.follow_scale(policies);
     return progress;
   }

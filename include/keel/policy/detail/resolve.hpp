@@ -138,6 +138,8 @@ struct StepPolicies {
       refuse("Options.forward_passes must be between 1 and 64, but is ", forwards);
     if (forwards > 1)
       settings.description += describe_settings("Options", {{"forward_passes", forwards}});
+    settings.schedule_unit = schedule_unit(decisions.schedule);
+    settings.can_start_decay = can_start_decay(decisions.schedule);
     settings.rule_types = Rules::size;
     settings.format = StateFormat::of<State, W, std::same_as<State, Fp32State>>();
     settings.first_progress = object_bytes(PolicyProgress<D>::start(decisions));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 #include <typeinfo>
@@ -7,6 +8,7 @@
 
 #include <keel/policy/detail/counters.hpp>
 #include <keel/policy/detail/progress.hpp>
+#include <keel/policy/detail/saved_schedule.hpp>
 #include <keel/policy/detail/step_settings.hpp>
 
 // A run's progress as the counters that files hold, and back.
@@ -39,6 +41,11 @@ Counters save_progress(D const& policies, PolicyProgress<D> progress) {
   visit_run_fields(run, WriteFields{counters, "run."});
   visit_fields(progress.scale, WriteFields{counters, "scale."});
   visit_fields(progress.detector, WriteFields{counters, "detector."});
+  // A clip that remembers nothing leaves no trace, so that it may be changed without a note.
+  std::size_t const others = counters.size();
+  visit_fields(progress.clip, WriteFields{counters, "clip."});
+  if (counters.size() > others) counters["clip.kind"] = kind_name(policies.clip);
+  save_schedule(schedule_unit(policies.schedule), progress.run, counters);
   return counters;
 }
 
@@ -65,6 +72,8 @@ PolicyProgress<D> load_progress(D const& policies, Counters const& saved,
   };
   take("scale", policies.scale, progress.scale);
   take("detector", policies.detector, progress.detector);
+  // A load that restarts the guards does so because the old norms no longer tell anything.
+  if (saved.contains("detector.kind")) take("clip", policies.clip, progress.clip);
   run.loss_scale = progress.follow_scale(policies);
 
   if (auto const cause = saved.find("run.ended_by"); cause != saved.end())
@@ -73,12 +82,7 @@ PolicyProgress<D> load_progress(D const& policies, Counters const& saved,
   if (auto const tries = saved.find("run.tries"); tries != saved.end())
     notes.push_back(
         concat("a batch was being retried, and its ", tries->second, " tries no longer count"));
-  std::int64_t const done = run.updates - run.schedule_start;
-  if (std::int64_t const end = schedule_end(policies.schedule); end > 0 && done >= end) {
-    notes.push_back(concat("the schedule is over: it ends at update ", end,
-                           " and the run has made ", done,
-                           ", so the rate stays at its floor; see the option restart_schedule"));
-  }
+  load_schedule(policies.schedule, saved, progress.run, notes);
   return progress;
 }
 

@@ -13,6 +13,7 @@
 #include <keel/policy/fp8.hpp>
 #include <keel/policy/options.hpp>
 #include <keel/policy/rules.hpp>
+#include <keel/policy/schedule.hpp>
 
 // The policies as data: all that code outside the kernels knows of them.
 namespace keel::detail {
@@ -71,6 +72,8 @@ struct StepSettings {
   bool borrows_copies = false;  ///< They come with their fp8 copies.
   std::optional<Fp8> fp8;
   Options options;
+  ScheduleUnit schedule_unit = ScheduleUnit::updates;
+  bool can_start_decay = false;
   std::string first_progress;  ///< The bytes of the `PolicyProgress` with which a run starts.
   std::string description;     ///< Of all but the rules, a line for each setting.
 };

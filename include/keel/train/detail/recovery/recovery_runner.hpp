@@ -168,9 +168,12 @@ class RecoveryRunner {
     Outcome const& then = snapshot.progress.run.outcome;
     now.scale = snapshot.progress.scale;
     now.detector = snapshot.progress.detector;
+    now.clip = snapshot.progress.clip;
     now.run.summary = {};
     outcome.updated = outcome.fatal = false;
     outcome.updates = then.updates;
+    outcome.total_samples = then.total_samples;
+    outcome.total_tokens = then.total_tokens;
     outcome.skips_in_a_row = 0;
     outcome.next_loss_scale = then.next_loss_scale;
     outcome.rising_since = then.rising_since;

@@ -157,6 +157,30 @@ class Step {
                    group.bytes.size());
   }
 
+  void start_decay() const {
+    if (!settings_.can_start_decay)
+      refuse("start_decay needs a WarmupStableDecay, or a schedule with decaying_from");
+    store(&layout_.progress->decay_asked, true);
+  }
+
+  void set_batch(BatchCounts batch) {
+    for (auto const& [name, count] :
+         {std::pair{"samples", batch.samples}, {"tokens", batch.tokens}})
+      if (count < 0 || count > std::int64_t{1} << 40)
+        refuse("set_batch's ", name, " must be between 0 and 2^40, but is ", count);
+    store(&layout_.control->batch, batch);
+    batch_ = batch;
+  }
+
+  /// For an owner that counts no batch itself.
+  void require_batch() const {
+    ScheduleUnit const unit = settings_.schedule_unit;
+    if (unit == ScheduleUnit::updates) return;
+    if ((unit == ScheduleUnit::samples ? batch_.samples : batch_.tokens) > 0) return;
+    refuse("the schedule counts ", name_of(unit),
+           ", which an Optimizer cannot see; give their number to set_batch before the step");
+  }
+
   void clear_error() const {
     Progress cleared = progress();
     if (!cleared.halted()) return;
@@ -397,6 +421,7 @@ class Step {
   StepLayout layout_;
   StepObserver* observers_ = nullptr;
   Number user_rate_;
+  BatchCounts batch_{};
   RunHistory history_;
   bool has_masters_ = false;
   std::int64_t loads_ = 0;
