@@ -129,6 +129,20 @@ if(TARGET keel::nccl)
   keel_unoptimised(engine_rank lost_peer)
 endif()
 
+set(rule_cases train/rules/lamb_test.cpp train/rules/muon_test.cpp train/rules/average_test.cpp
+  train/rules/narrow_test.cpp train/rules/sharded_test.cpp)
+if(TARGET keel::muon)
+  keel_unity(rule_files rule.cpp ${rule_cases})
+  keel_suite(rule ${rule_files})
+  target_link_libraries(rule_tests PRIVATE keel::muon keel::checkpoint)
+  keel_unoptimised(rule_tests)
+endif()
+if(TARGET keel::cuda_muon AND TARGET keel::nccl)
+  keel_unity(cuda_rule_files rule.cu ${rule_cases})
+  keel_suite(cuda_rule ${cuda_rule_files})
+  target_link_libraries(cuda_rule_tests PRIVATE keel::cuda_muon keel::nccl keel::checkpoint)
+endif()
+
 keel_unity(layer_files layer.cpp ${layer_cases})
 keel_suite(layer ${layer_files})
 

@@ -21,7 +21,7 @@ LAYERS = {
     "interop": 8,
 }
 # Headers that an umbrella must not reach, directly or not.
-FOREIGN = r"mpi\.h|nccl\.h|xxhash\.h|nlohmann/|torch/|ATen/|c10/"
+FOREIGN = r"mpi\.h|nccl\.h|cblas\.h|cublas|xxhash\.h|nlohmann/|torch/|ATen/|c10/"
 UMBRELLAS = {
     "keel/keel.hpp": FOREIGN + "|cuda|cub/|thrust/|nvtx",
     "keel/layers.hpp": FOREIGN + "|cuda|cub/|thrust/|nvtx",

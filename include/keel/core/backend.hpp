@@ -23,6 +23,9 @@ namespace detail {
 ///   write_and_measure(table, op, record, summary)
 ///                                     an `elementwise` that writes fp32 gradients, and their
 ///                                     `stats`
+///   add_squares(table, op, sums)      adds the squares of what a `ReadDirections` gives to each
+///                                     tensor's `SquareSums`
+///   settings()                        the back end itself
 ///   decide(task, count)               task.once(), then task.each(i) for i below `count`
 template <class B>
 class Device;

@@ -58,6 +58,8 @@ struct alignas(16) Segment : Extent {
   bool in_norm = true;             ///< False for a replica that another rank counts.
   void* slot_scales[max_slots] = {};  ///< Of 8-bit slots.
   CopyArrays copy;
+  void* average = nullptr;     ///< In fp32, under `WeightAverage`.
+  float* direction = nullptr;  ///< Where a rule's `transform` takes it from, and leaves it.
 };
 
 /// The segment through which statistics read a lone array.

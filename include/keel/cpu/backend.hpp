@@ -8,6 +8,7 @@
 #include <keel/core/detail/memory.hpp>
 #include <keel/cpu/detail/elementwise.hpp>
 #include <keel/cpu/detail/stats.hpp>
+#include <keel/cpu/detail/tensor_norms.hpp>
 #include <keel/cpu/detail/threads.hpp>
 
 #if defined(__linux__)
@@ -93,6 +94,14 @@ class Device<Cpu> : public HostDevice {
                 });
     record->merge(total.record);
     if (summary != nullptr) summary->merge(total.summary);
+  }
+
+  template <RowOp Op>
+  void add_squares(Table<Segment> const& table, Op const& op, SquareSums* sums) const {
+    split_table(cpu_.threads, table, static_cast<ElementSummary*>(nullptr),
+                [&](Segment const& row, std::int64_t begin, std::int64_t end, ElementSummary&) {
+                  op(row, SquaresLoop{cpu_.isa, begin, end, sums[row.tensor]});
+                });
   }
 
  private:

@@ -12,6 +12,7 @@
 #include <keel/cuda/detail/phase.cuh>
 #include <keel/cuda/detail/step/elementwise.cuh>
 #include <keel/cuda/detail/step/measured.cuh>
+#include <keel/cuda/detail/step/tensor_norms.cuh>
 
 namespace keel {
 
@@ -65,6 +66,7 @@ class Device<Cuda> {
                attribute(cudaDevAttrMultiProcessorCount), cuda.max_blocks};
   }
 
+  [[nodiscard]] Cuda const& settings() const { return cuda_; }
   [[nodiscard]] LaunchTarget const& target() const { return target_; }
 
   [[nodiscard]] int attribute(cudaDeviceAttr which) const {
@@ -185,10 +187,15 @@ class Device<Cuda> {
   void elementwise(Table<typename Op::row_type> const& table, Op const& op,
                    ElementSummary* summary) const {
     constexpr bool updates = requires { typename Op::rule_type; };
-    constexpr bool copies = updates && requires { op.scales; };
-    using Tuned = std::conditional_t<copies, TunedCopyingUpdate,
+    constexpr bool writes_more = requires { op.scales; } || requires { op.average_rate; };
+    using Tuned = std::conditional_t<updates && writes_more, TunedCopyingUpdate,
                                      std::conditional_t<updates, TunedUpdate, TunedTransfer>>;
     launch_elementwise<Tuned>(target_, Tuned::on(target_.architecture), table, op, summary);
+  }
+
+  template <RowOp Op>
+  void add_squares(Table<Segment> const& table, Op const& op, SquareSums* sums) const {
+    launch_squares(target_, table, op, sums);
   }
 
   template <DecisionTask Task>

@@ -35,6 +35,7 @@ struct ExportOptions {
   ExportQuantization quantization = ExportQuantization::none;
   /// Chooses among those by their names in the program. Empty for all.
   std::function<bool(std::string_view)> should_quantize = {};
+  bool average = false;  ///< Writes the `WeightAverage` in place of the weights that have one.
 };
 
 namespace detail::disk {
@@ -46,6 +47,7 @@ class WeightsWriter {
 
   void write(Path const& path) {
     state_.require_values("export_weights");
+    if (options_.average) state_.require_average("the option average");
     auto const lists = gather(state_, [&] { return to_text(own_entries()); });
     Path const partial = partial_of(path);
     std::error_code ignored;
@@ -121,6 +123,12 @@ class WeightsWriter {
       quantizer_ = std::make_unique<Quantizer>(options_.quantization);
     slices_ = state_.slices();
     std::erase_if(slices_, [&](TensorSlice const& slice) { return !sends(slice); });
+    for (TensorSlice& slice : slices_) {
+      if (!options_.average || slice.average.data == nullptr) continue;
+      slice.weights = slice.average;
+      slice.master = {};
+      slice.codec = {};
+    }
     Json list = Json::array();
     for (Tensor const& tensor : state_.tensors().all()) {
       names_.push_back(options_.prefix +

@@ -173,6 +173,11 @@ struct Arrays {
   KEEL_HD KEEL_INLINE void include(void const* array) {
     address_bits |= reinterpret_cast<std::uintptr_t>(array);
   }
+
+  template <Element More>
+  [[nodiscard]] KEEL_HD KEEL_INLINE Arrays<T..., More> with(More const* array) const {
+    return {address_bits | reinterpret_cast<std::uintptr_t>(array)};
+  }
 };
 
 template <class... T>

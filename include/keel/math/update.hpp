@@ -16,23 +16,38 @@ struct RuleStep {
   bool decay;         ///< Whether weight decay applies to this tensor.
 };
 
+namespace detail {
+
+/// A rule whose `apply` is also given the direction that its `transform` has made.
+template <class R>
+concept TakesDirection =
+    requires(typename R::Coefficients const coefficients, Lanes<Scalar> value) {
+      R::direction(coefficients, value, value, &value);
+      R::apply(coefficients, value, value, &value, value);
+    };
+
+}  // namespace detail
+
 /// The arithmetic of one element.
 ///
 /// `slots` state values, zero at first, are kept for each element. `prepare` runs once a tensor and
 /// step, and `apply` on every element. Optional members: `int slots_used() const`, if settings can
 /// make the last slots unnecessary (those then read as zero); `max_gradient`, the largest gradient
 /// that `apply` can take (2^63 by default, which can be squared); `validate()`;
-/// `second_moments`, which 8-bit state needs: a mask of the slots that hold squares.
+/// `second_moments`, which 8-bit state needs: a mask of the slots that hold squares. A rule that
+/// needs a whole tensor is also a `TensorRule`.
 template <class R>
 concept UpdateRule =
     std::is_trivially_copyable_v<R> && std::is_trivially_copyable_v<typename R::Coefficients> &&
     (R::slots >= 0 && R::slots <= max_slots) &&
-    requires(R const rule, RuleStep step, typename R::Coefficients const coefficients,
-             detail::Lanes<detail::Scalar> value) {
+    requires(R const rule, RuleStep step) {
       { rule.lr } -> std::convertible_to<double>;
       { rule.prepare(step) } -> std::same_as<typename R::Coefficients>;
-      R::apply(coefficients, value, value, &value);
-    };
+    } &&
+    (detail::TakesDirection<R> ||
+     requires(typename R::Coefficients const coefficients, detail::Lanes<detail::Scalar> value) {
+       R::apply(coefficients, value, value, &value);
+     });
 
 namespace detail {
 

@@ -53,6 +53,10 @@ namespace detail {
 
 template <UpdateRule Rule, Element W, Element G, StatePolicy State>
 struct DirectUpdate {
+  static_assert(!TensorRule<Rule>,
+                "keel: this rule needs a pass over whole tensors, which keel::update does not "
+                "make. Use keel::Optimizer.");
+
   using row_type = Segment;
   using rule_type = Rule;
   using state_type = State;

@@ -12,6 +12,7 @@
 
 #include <keel/train/detail/front_end.hpp>
 #include <keel/train/detail/optimizer/optimizer_core.hpp>
+#include <keel/train/with_average.hpp>
 
 // `Optimizer` with no back end. train/optimizer.hpp adds the CPU's.
 namespace keel {
@@ -227,6 +228,14 @@ class Optimizer {
   /// @throws std::invalid_argument for a tensor that is unknown or frozen.
   [[nodiscard]] std::vector<float> master(std::string_view name) const {
     return copy_out(segment_of(name), detail::Field::weights());
+  }
+
+  /// A host copy of a tensor's `WeightAverage`.
+  /// @throws std::invalid_argument as `master` does.
+  [[nodiscard]] std::vector<float> average(std::string_view name) const
+    requires(detail::count_kind<detail::Kind::average, Policies...> > 0)
+  {
+    return copy_out(segment_of(name), detail::Field::average());
   }
 
   /// A host copy of one of a tensor's slots: for Adam, 0 is the first moment and 1 the second.

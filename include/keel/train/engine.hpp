@@ -16,6 +16,7 @@
 #include <keel/train/detail/engine/engine_core.hpp>
 #include <keel/train/detail/front_end.hpp>
 #include <keel/train/engine_memory.hpp>
+#include <keel/train/with_average.hpp>
 
 namespace keel {
 
@@ -246,6 +247,14 @@ class Engine {
   [[nodiscard]] std::vector<float> master(std::string_view name) const {
     core().require_between_steps("master");
     return read_tensor(core().model(), core().step(), index_of(name), detail::Field::weights());
+  }
+
+  /// Collective. The same for its `WeightAverage`.
+  [[nodiscard]] std::vector<float> average(std::string_view name) const
+    requires(detail::count_kind<detail::Kind::average, Policies...> > 0)
+  {
+    core().require_between_steps("average");
+    return read_tensor(core().model(), core().step(), index_of(name), detail::Field::average());
   }
 
   /// Collective. The same for one of a tensor's slots.

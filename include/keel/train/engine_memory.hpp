@@ -27,9 +27,10 @@ EngineMemory engine_memory(Parameters<T> const& params, int world, int rank,
   using Resolution = Resolve<T, Settings...>;
   check_rank(rank, world);
   TensorList const& tensors = tensors_of(params);
-  StepSettings const step = for_engine(typename Resolution::type(settings...).settings);
   ShardPlan const plan{EngineSettings::from(settings...).sharding, world, rank};
   ShardLayout const layout(tensors, world, plan.bucket_elements);
+  StepSettings const step =
+      for_engine(typename Resolution::type(settings...).settings, layout, plan);
   Arena device;
   Arena host;
   ShardBuffers const arrays(device, host, tensors, layout, plan);

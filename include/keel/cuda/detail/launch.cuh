@@ -62,6 +62,12 @@ __device__ KEEL_INLINE int warp_id() {
   return __shfl_sync(whole_warp, static_cast<int>(threadIdx.x / warp_threads), 0);
 }
 
+/// As a balanced tree, neighbours first. All lanes call, and each gets the sum.
+__device__ KEEL_INLINE double sum_over_warp(double x) {
+  KEEL_DETAIL_UNROLL
+  for (int step = 1; step < warp_threads; step *= 2) x += __shfl_xor_sync(whole_warp, x, step);
+  return x;
+}
 __device__ KEEL_INLINE int warps_in_block() { return static_cast<int>(blockDim.x / warp_threads); }
 
 __device__ KEEL_INLINE std::int64_t warp_in_grid() {

@@ -10,7 +10,14 @@ namespace keel::detail {
 
 template <UpdateRule Rule>
 __device__ void this_rule_needs_KEEL_HD(Rule const& rule, Lanes<Scalar>& value) {
-  Rule::apply(rule.prepare(RuleStep{}), value, value, &value);
+  auto coefficients = rule.prepare(RuleStep{});
+  if constexpr (TensorRule<Rule>) value = Rule::direction(coefficients, value, value, &value);
+  if constexpr (Adapts<Rule>) coefficients = Rule::adapt(coefficients, DirectionNorms{});
+  if constexpr (Transforms<Rule>) {
+    Rule::apply(coefficients, value, value, &value, value);
+  } else {
+    Rule::apply(coefficients, value, value, &value);
+  }
 }
 
 template <StatePolicy State, Element W>

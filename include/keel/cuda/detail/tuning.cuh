@@ -86,7 +86,7 @@ struct TunedUpdate {
   }
 };
 
-/// An update that also writes an fp8 copy needs more registers.
+/// An update that also writes an fp8 copy or an average needs more registers.
 struct TunedCopyingUpdate {
   KEEL_HD static constexpr ElementwiseTuning on(int architecture) {
     ElementwiseTuning tuning = TunedUpdate::on(architecture);

@@ -25,6 +25,9 @@ template <class... Policies>
 struct TakesPolicies : std::true_type {
   static_assert(!(std::same_as<Policies, Fp8> || ...),
                 "keel: a LibTorch module cannot read fp8 copies. Leave keel::Fp8 out.");
+  static_assert(!(std::same_as<Policies, WeightAverage> || ...),
+                "keel: a LibTorch archive has no place for an average. Leave keel::WeightAverage "
+                "out, or use keel::Optimizer or keel::Engine.");
 };
 
 /// One parameter, and how keel last left it. LibTorch counts the writes to each tensor.

@@ -12,6 +12,7 @@
 #include <keel/policy/detail/near_miss.hpp>
 #include <keel/policy/detector.hpp>
 #include <keel/policy/fp8.hpp>
+#include <keel/policy/lamb.hpp>
 #include <keel/policy/options.hpp>
 #include <keel/policy/recovery.hpp>
 #include <keel/policy/rules.hpp>
@@ -19,6 +20,7 @@
 #include <keel/policy/schedule.hpp>
 #include <keel/policy/sharding.hpp>
 #include <keel/policy/state.hpp>
+#include <keel/policy/weight_average.hpp>
 
 namespace keel::detail {
 
@@ -30,6 +32,7 @@ enum class Kind : std::uint8_t {
   detector,
   clip,
   schedule,
+  average,
   fp8,
   sharding,
   batch_size,
@@ -59,6 +62,7 @@ consteval Kind kind_of() {
   if (BatchSizePolicy<P>) return Kind::batch_size;
   if (RankGroup<P>) return Kind::communicator;
   if (RecoveryPolicy<P>) return Kind::recovery;
+  if (std::same_as<P, WeightAverage>) return Kind::average;
   if (std::same_as<P, Fp8>) return Kind::fp8;
   if (std::same_as<P, Probing>) return Kind::probing;
   if (std::same_as<P, Options>) return Kind::options;
@@ -126,6 +130,7 @@ struct CheckPack : std::bool_constant<(CheckKind<Ps>::value && ...)> {
   static_assert(count_kind<Kind::communicator, Ps...> <= 1, "keel: two communicators. Keep one.");
   static_assert(count_kind<Kind::recovery, Ps...> <= 1,
                 "keel: two recovery policies. keel::Recovery holds both a Retry and a Rollback.");
+  static_assert(count_kind<Kind::average, Ps...> <= 1, "keel: two keel::WeightAverage. Keep one.");
   static_assert(count_kind<Kind::fp8, Ps...> <= 1, "keel: two keel::Fp8. Keep one.");
   static_assert(count_kind<Kind::probing, Ps...> <= 1, "keel: two keel::Probing. Keep one.");
   static_assert(count_kind<Kind::options, Ps...> <= 1,

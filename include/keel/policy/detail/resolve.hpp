@@ -53,8 +53,14 @@ struct AddGroups<List, Group<R>, Ps...> : AddGroups<typename List::template With
 template <RuleTypes List, UpdateRule R, class... Ps>
 struct AddGroups<List, std::vector<Group<R>>, Ps...> : AddGroups<List, Group<R>, Ps...> {};
 
+/// What an update writes besides weights, masters and slots.
+struct Outputs {
+  bool fp8;
+  bool average;
+};
+
 /// The policies that kernels are compiled for, and their settings as data.
-template <Element W, UpdateRule R, RuleTypes List, StatePolicy St, DecisionSet D, bool HasFp8>
+template <Element W, UpdateRule R, RuleTypes List, StatePolicy St, DecisionSet D, Outputs Writes>
 struct StepPolicies {
   using Rule = R;
   using Rules = List;
@@ -69,7 +75,8 @@ struct StepPolicies {
   [[gnu::cold]] explicit StepPolicies(Args const&... args) {
     static_assert(CheckPack<Args...>::value);
     settings.groups.push_back({});
-    if (HasFp8) settings.fp8.emplace();
+    if (Writes.fp8) settings.fp8.emplace();
+    if (Writes.average) settings.average.emplace();
     (take(args), ...);
     if constexpr (count_kind<Kind::rule, Args...> == 0) take(R{});
     complete();
@@ -110,8 +117,10 @@ struct StepPolicies {
       decisions.clip = policy;
     } else if constexpr (kind == Kind::schedule && std::convertible_to<P, decltype(D::schedule)>) {
       decisions.schedule = policy;
-    } else if constexpr (kind == Kind::fp8 && HasFp8) {
+    } else if constexpr (kind == Kind::fp8 && Writes.fp8) {
       settings.fp8 = policy;
+    } else if constexpr (kind == Kind::average && Writes.average) {
+      settings.average = policy;
     } else {
       static_assert(kind == Kind::none || kind > Kind::fp8,
                     "keel: this policy is not one that the optimizer's type names. Add it to the "
@@ -130,6 +139,7 @@ struct StepPolicies {
     check(decisions.schedule);
     check(state);
     if (settings.fp8) check(*settings.fp8);
+    if (settings.average) check(*settings.average);
     std::int64_t const budget = settings.options.skip_budget;
     check_at_least("Options.skip_budget", budget, 1);
     settings.description += describe_settings("Options", {{"skip_budget", budget}});
@@ -142,6 +152,7 @@ struct StepPolicies {
     settings.can_start_decay = can_start_decay(decisions.schedule);
     settings.rule_types = Rules::size;
     settings.format = StateFormat::of<State, W, std::same_as<State, Fp32State>>();
+    settings.format.has_average = Writes.average;
     settings.first_progress = object_bytes(PolicyProgress<D>::start(decisions));
   }
 };
@@ -159,7 +170,7 @@ struct Resolve {
       OfKind<Kind::state, Fp32State>,
       DecisionPolicies<OfKind<Kind::scale, NoScale>, OfKind<Kind::detector, NonFinite>,
                        OfKind<Kind::clip, NoClip>, OfKind<Kind::schedule, ConstantRate>>,
-      (count_kind<Kind::fp8, Ps...> > 0)>;
+      Outputs{(count_kind<Kind::fp8, Ps...> > 0), (count_kind<Kind::average, Ps...> > 0)}>;
 
   // These two stay outside `type`, so that they multiply no kernel.
   using Recovery = OfKind<Kind::recovery, NoRecovery>;

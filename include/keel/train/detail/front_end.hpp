@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include <keel/comm/detail/agreement.hpp>
@@ -14,8 +15,8 @@
 #include <keel/policy/detail/saved_progress.hpp>
 #include <keel/train/detail/recovery/recovery_runner.hpp>
 #include <keel/train/detail/step/cross_check.hpp>
-#include <keel/train/detail/step/make_parts.hpp>
 #include <keel/train/detail/step/norms.hpp>
+#include <keel/train/detail/step/tensor_parts.hpp>
 
 // NOLINTBEGIN(bugprone-unchecked-optional-access): members are set once, during construction.
 namespace keel::detail {
@@ -78,6 +79,7 @@ class FrontEnd {
   /// Returns the same, with any recovery carried out and noted.
   template <std::invocable<bool> Take>
   std::optional<Progress> step(Take take) {
+    core_.step().require_own_weights("step");
     if constexpr (recovers) {
       if (recovery_->enabled() && core_.will_step()) {
         auto const source = [&] { return state(); };
@@ -121,6 +123,7 @@ class FrontEnd {
   }
 
   [[nodiscard]] std::unique_ptr<RunState> state() {
+    core_.step().require_own_weights("saving or loading");
     std::unique_ptr<RunState> made = core_.state(ProgressCodec(policies_->decisions));
     if constexpr (recovers) made->owner_settings = with_prefix("recovery: ", recovery_->describe());
     if constexpr (probing)
@@ -140,8 +143,10 @@ class FrontEnd {
     validate(recovery);
 
     core_.prepare(settings...);
-    core_.on_state_device([&](auto const& device) {
-      core_.start(make_parts<Core::kind>(device, policies), policies.settings, tensors);
+    core_.on_state_device([&]<Backend Holder>(Device<Holder> const& device) {
+      StepParts parts = make_parts<Core::kind>(device, policies);
+      add_tensor_parts<Core::kind, !std::same_as<Holder, B>>(parts, device, policies);
+      core_.start(std::move(parts), policies.settings, tensors);
     });
     if constexpr (probing) {
       probes_.emplace(ProbeAccess<B>::make(core_.device(),

@@ -129,10 +129,10 @@ struct CopyBody {
   }
 };
 
-/// An `UpdateBody` that writes the copy too, while the new weights are in registers.
-template <UpdateRule Rule, StatePolicy State, Element W, Element G>
+/// An update that writes the copy too, while the new weights are in registers.
+template <Updating Update>
 struct CopyingUpdateBody {
-  UpdateBody<Rule, State, W, G> update;
+  Update update;
   CopyWriter writer;
 
   [[nodiscard]] KEEL_HD KEEL_INLINE auto arrays() const {
@@ -155,7 +155,8 @@ struct CopyingUpdateBody {
   KEEL_HD KEEL_INLINE void one_block(std::int64_t first, int count, ElementSummary& summary) const {
     for (std::int64_t i = first; i < first + count; i += body_step<decltype(update)>)
       run_one(update, i, first + count, summary);
-    CopyBody<State, W>{update.weights, update.master, writer}.one_block(first, count, summary);
+    using Copy = CopyBody<typename Update::state_type, typename Update::weight_type>;
+    Copy{update.weights, update.master, writer}.one_block(first, count, summary);
   }
   KEEL_HD KEEL_INLINE void add_tally(CastTally tally, bool starts_row) const {
     writer.add(tally, starts_row);
@@ -200,27 +201,25 @@ struct CopyingLoop {
   KEEL_DETAIL_ANY_SPACE
   template <Body B>
   KEEL_HD KEEL_INLINE void operator()(B const& body) const {
-    loop(body);
-  }
-
-  KEEL_DETAIL_ANY_SPACE
-  template <UpdateRule Rule, StatePolicy State, Element W, Element G>
-  KEEL_HD KEEL_INLINE void operator()(UpdateBody<Rule, State, W, G> const& body) const {
-    loop(CopyingUpdateBody<Rule, State, W, G>{body, writer});
+    if constexpr (Updating<B>) {
+      loop(CopyingUpdateBody<B>{body, writer});
+    } else {
+      loop(body);
+    }
   }
 };
 
 /// A `DecidedUpdate` after which each copy is under its latest scale, even if its weights stayed.
-template <UpdateRule Rule, StatePolicy State, Element T, Element Grad>
-struct CopyingUpdate : DecidedUpdate<Rule, State, T, Grad> {
+template <RowOp Update>
+struct CopyingUpdate : Update {
   ScaleArrays scales;
 
   template <BodyLoop Loop>
   KEEL_HD KEEL_INLINE void operator()(Segment const& segment, Loop const& loop) const {
+    using Copies = WriteCopies<typename Update::state_type, typename Update::weight_type>;
     if (!this->decision->apply || !this->tensors[segment.tensor].active)
-      WriteCopies<State, T>{scales}(segment, loop);
-    DecidedUpdate<Rule, State, T, Grad>::operator()(
-        segment, CopyingLoop<Loop>{loop, CopyWriter::of(segment, scales)});
+      Copies{scales}(segment, loop);
+    Update::operator()(segment, CopyingLoop<Loop>{loop, CopyWriter::of(segment, scales)});
   }
 };
 

@@ -80,9 +80,10 @@ bool uses_master_of_float() {
 
 /// One array that is kept for a tensor, with an entry for each element or for each block.
 struct StateField {
+  static constexpr int average = -2;
   static constexpr int master = -1;
 
-  int slot;  ///< Or `master`.
+  int slot;  ///< Or one of those.
   std::int64_t entry_bytes;
   bool scales = false;  ///< Whether it holds the scales of the slot's blocks.
 
@@ -90,6 +91,7 @@ struct StateField {
     constexpr char const* names[2][max_slots] = {
         {"slot0", "slot1", "slot2", "slot3"},
         {"slot0_scales", "slot1_scales", "slot2_scales", "slot3_scales"}};
+    if (slot == average) return "average";
     return slot == master ? "master" : names[scales ? 1 : 0][slot];
   }
 
@@ -101,6 +103,7 @@ struct StateField {
   }
 
   [[nodiscard]] void*& array_of(Segment& segment) const {
+    if (slot == average) return segment.average;
     if (slot == master) return segment.master;
     return scales ? segment.slot_scales[slot] : segment.slots[slot];
   }
@@ -112,6 +115,7 @@ struct StateFormat {
   DType slot = DType::f32;  ///< For 8-bit slots, the type that holds all their values.
   bool int8_slots = false;
   MasterCodec codec;
+  bool has_average = false;
   bool takes_fp32 = true;  ///< Whether the policy can hold fp32 weights.
 
   /// With `Copies`, the master is known to be a plain copy, which moves faster without a codec.
@@ -149,6 +153,7 @@ struct StateFormat {
       visit(StateField{i, int8_slots ? 1 : size_of(slot)});
       if (int8_slots) visit(StateField{i, sizeof(std::uint16_t), true});
     }
+    if (has_average) visit(StateField{StateField::average, sizeof(float)});
   }
 };
 

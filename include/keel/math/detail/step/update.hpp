@@ -7,6 +7,7 @@
 #include <keel/math/detail/step/scan.hpp>
 #include <keel/math/detail/step/slots.hpp>
 #include <keel/math/detail/step/transfer.hpp>
+#include <keel/math/tensor_rule.hpp>
 
 namespace keel::detail {
 
@@ -47,15 +48,33 @@ struct CheckApply : std::true_type {
   static_assert(
       !requires(typename Rule::Coefficients c, Lanes<Scalar> value) {
         Rule::apply(c, {}, value, &value);
-      },
+      } && !(Transforms<Rule> &&
+             requires(typename Rule::Coefficients c, Lanes<Scalar> value) {
+               Rule::apply(c, {}, value, &value, value);
+             }),
       "keel: this UpdateRule's `apply` takes its weight by value, and so changes nothing. Take `V& "
       "weight`.");
+  static_assert(
+      Adapts<Rule> ||
+          !(requires(typename Rule::Coefficients c) { Rule::adapt(c, DirectionNorms{}); }),
+      "keel: a TensorRule's `adapt` must return its Coefficients, and needs `template <math::Value "
+      "V> static V direction(Coefficients const&, V weight, V grad, V* slot)` beside it.");
+};
+
+struct NoDirection {};
+
+template <math::Value V>
+struct WeightAndDirection {
+  V weight;
+  V direction;
 };
 
 template <UpdateRule Rule, StatePolicy State, Element W, Element G>
 struct UpdateBody {
   static_assert(CheckApply<Rule>::value);
 
+  using state_type = State;
+  using weight_type = W;
   using Slots = SlotsOf<Rule, State>;
   using Master = typename State::template Master<W>;
   static constexpr int slot_count = detail::slot_count<Rule>;
@@ -106,13 +125,29 @@ struct UpdateBody {
   std::int64_t origin;
   RoundingRng rng;
   bool zero_grads;
+  [[no_unique_address]] std::conditional_t<Transforms<Rule>, float const*, NoDirection> direction =
+      {};
 
   [[nodiscard]] KEEL_HD KEEL_INLINE auto arrays() const {
     using Moved = std::conditional_t<HasInt8Slots<State>, void, typename Slots::Slot>;
     auto all = arrays_at(weights, grads, master, static_cast<Moved const*>(nullptr));
     KEEL_DETAIL_UNROLL
     for (auto const* const slot : slots.arrays) all.include(slot);
-    return all;
+    if constexpr (Transforms<Rule>) {
+      return all.with(direction);
+    } else {
+      return all;
+    }
+  }
+
+  /// The weights, and the direction that a `TensorRule` would step along. Nothing is stored.
+  KEEL_DETAIL_ANY_SPACE
+  template <ElementAccess Io, math::Value V = typename Io::Value>
+  [[nodiscard, gnu::flatten]] KEEL_HD KEEL_INLINE WeightAndDirection<V> weight_and_direction(
+      Io io) const {
+    Next<V> state;
+    V const grad = load<true>(io, state);
+    return {state.weight, Rule::direction(coefficients, state.weight, grad, state.slots)};
   }
 
   template <ElementAccess Io>
@@ -211,10 +246,10 @@ struct UpdateBody {
     return (math::max)((math::min)(weight, limit), -limit);
   }
 
-  // `flatten` has clang inline a user's `apply` too.
+  /// Returns the gradient as the rule is to see it.
   KEEL_DETAIL_ANY_SPACE
-  template <bool MayBeTiny, ElementAccess Io, math::Value V = typename Io::Value>
-  [[nodiscard, gnu::flatten]] KEEL_HD KEEL_INLINE Next<V> apply_rule(Io io) const {
+  template <bool MayBeTiny, ElementAccess Io, math::Value V>
+  [[nodiscard]] KEEL_HD KEEL_INLINE V load(Io io, Next<V>& state) const {
     auto weight = State::load_weight(io, weights, master);
     using Started = decltype(slots.start(io, 0));
     Started loading[slot_count];
@@ -223,12 +258,28 @@ struct UpdateBody {
       loading[i] = holds(i) ? slots.start(io, i) : Started{};
     }
     V grad = io.load(grads);
-    Next<V> next;
-    next.weight = weight();
+    state.weight = weight();
     KEEL_DETAIL_UNROLL
-    for (int i = 0; i < slot_count; ++i) next.slots[i] = loading[i]();
+    for (int i = 0; i < slot_count; ++i) state.slots[i] = loading[i]();
     if (MayBeTiny && multiplier.tiny) grad *= 0x1p-100F;
-    Rule::apply(coefficients, next.weight, grad * multiplier.value, next.slots);
+    return grad * multiplier.value;
+  }
+
+  // `flatten` has clang inline a user's `apply` too.
+  KEEL_DETAIL_ANY_SPACE
+  template <bool MayBeTiny, ElementAccess Io, math::Value V = typename Io::Value>
+  [[nodiscard, gnu::flatten]] KEEL_HD KEEL_INLINE Next<V> apply_rule(Io io) const {
+    Next<V> next;
+    if constexpr (Transforms<Rule>) {
+      auto const along = io.start_load(direction);
+      V const grad = load<MayBeTiny>(io, next);
+      Rule::apply(coefficients, next.weight, grad, next.slots, along());
+      // A tensor that has failed is all NaN, which a rule's minimum or sign might lose.
+      next.weight = math::fma(V(0.0F) * 0.0F, along(), next.weight);
+    } else {
+      V const grad = load<MayBeTiny>(io, next);
+      Rule::apply(coefficients, next.weight, grad, next.slots);
+    }
     return next;
   }
 
@@ -279,11 +330,22 @@ KEEL_HD KEEL_INLINE void update_segment(Segment const& segment,
                                         Multiplier multiplier, RoundingRng rng, bool zero_grads,
                                         Loop const& loop) {
   using Elements = UpdateBody<Rule, State, W, G>;
-  loop(Elements{coefficients, multiplier, static_cast<W*>(segment.weights),
+  Elements body{coefficients,
+                multiplier,
+                static_cast<W*>(segment.weights),
                 static_cast<G*>(segment.grads),
                 static_cast<typename Elements::Master*>(segment.master),
-                Elements::Slots::of(segment), segment.origin, rng, zero_grads});
+                Elements::Slots::of(segment),
+                segment.origin,
+                rng,
+                zero_grads};
+  if constexpr (Transforms<Rule>) body.direction = segment.direction;
+  loop(body);
 }
+
+/// An `UpdateBody`, or one that does more.
+template <class B>
+concept Updating = Body<B> && requires { typename B::state_type; };
 
 /// The update pass of a step, over segments whose weights are `T` or `float`, and gradients `Grad`
 /// or `float`. It reads its orders from the back end's memory, so that a captured graph follows

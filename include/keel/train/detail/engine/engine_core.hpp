@@ -121,6 +121,7 @@ class EngineCore {
   template <std::invocable<TensorInit const&> Fill>
   void initialize(Fill fill) {
     require_between_steps("initialize");
+    step().require_own_weights("initialize");
     std::vector<TensorSlices> const slices = slices_by_tensor(model(), step());
     for (std::size_t index = 0; index < slices.size(); ++index) {
       Tensor const& tensor = tensors().all()[index];
@@ -142,12 +143,14 @@ class EngineCore {
 
   void refresh_masters() {
     require_between_steps("refresh_masters");
+    step().require_own_weights("refresh_masters");
     broadcast_borrowed(model(), step(), [](std::size_t /*tensor*/) { return true; });
     parts_->steps.refresh_copies();
   }
 
   void refresh_master(std::size_t index) {
     require_between_steps("refresh_master");
+    step().require_own_weights("refresh_master");
     if (Tensor const& tensor = tensors().all()[index]; tensor.declared)
       refuse("'", tensor.name, "' is declared, so only initialize and loading can write to it");
     broadcast_borrowed(model(), step(), [&](std::size_t tensor) { return tensor == index; });
@@ -323,6 +326,7 @@ class EngineCore {
   }
 
   void require_idle(char const* call) {
+    step().require_own_weights(call);
     if (parts_->passes.dropped()) abandon_update();
     if (error_) throw TrainingError(*error_);
     require_values(call);

@@ -11,6 +11,7 @@
 #include <keel/cpu/detail/streams.hpp>
 #include <keel/ops/call.hpp>
 #include <keel/policy/plan.hpp>
+#include <keel/train/detail/sharding/peer_exchange.hpp>
 #include <keel/train/detail/sharding/weight_store.hpp>
 #include <keel/train/detail/sharding/whole_tensors.hpp>
 #include <keel/train/detail/step/record_exchange.hpp>
@@ -19,8 +20,10 @@
 namespace keel::detail {
 
 /// An engine lays the fp8 copies out itself, where they can be gathered.
-inline StepSettings for_engine(StepSettings settings) {
+inline StepSettings for_engine(StepSettings settings, ShardLayout const& layout,
+                               ShardPlan const& plan) {
   settings.borrows_copies = true;
+  settings.peers = peers_of(layout, plan, settings.has_transform());
   return settings;
 }
 
@@ -43,7 +46,8 @@ class StepRunner {
         records_(records),
         store_(store),
         pinned_(comm_.main(), pinned_bytes(model.tensors), Lifetime::pinned),
-        step_(std::move(parts), for_engine(settings), model.tensors, segments(), -1) {
+        step_(with_exchange(std::move(parts)), for_engine(settings, model.layout, model.plan),
+              model.tensors, segments(), -1) {
     restart();
   }
 
@@ -146,6 +150,11 @@ class StepRunner {
   template <std::copyable Item>
   static std::size_t bytes_of(std::int32_t count) {
     return static_cast<std::size_t>(count) * sizeof(Item);
+  }
+
+  [[nodiscard]] StepParts with_exchange(StepParts parts) const {
+    parts.peers = parts.make<EngineExchange<B>>(model_);
+    return parts;
   }
 
   [[nodiscard]] ScaleTable const& fp8() const { return step_.layout().fp8; }

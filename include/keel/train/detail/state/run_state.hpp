@@ -55,6 +55,13 @@ class RunState {
     return tensors().all()[tensor].options.frozen ? 0 : groups().of(tensor).slots;
   }
 
+  /// Whether the tensors that are not frozen have a `WeightAverage`.
+  [[nodiscard]] virtual bool has_average() const = 0;
+
+  void require_average(char const* call) const {
+    if (!has_average()) refuse(call, " needs keel::WeightAverage among the run's policies");
+  }
+
   /// All that this rank holds, frozen tensors included, with no empty slice. See `owned_slices`.
   [[nodiscard]] virtual std::vector<TensorSlice> slices() const = 0;
 

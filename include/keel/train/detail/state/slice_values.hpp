@@ -66,9 +66,11 @@ void write_values(M const& memory, TypedArray array, std::span<float const> valu
                            : write_narrowed<bfloat16>(memory, array, values);
 }
 
-/// Sets the weights as an update would, and the master, if the slice has the memory for one.
+/// Sets the weights as an update would, and the master, if the slice has the memory for one. An
+/// average starts again from them.
 template <Memory M>
 void write_precise(M const& memory, TensorSlice const& slice, std::span<float const> values) {
+  if (slice.average.data != nullptr) write_values(memory, slice.average, values);
   if (!slice.codec) {
     if (slice.master.data != nullptr) write_values(memory, slice.master, values);
     return write_values(memory, slice.weights, values);
@@ -80,11 +82,12 @@ void write_precise(M const& memory, TensorSlice const& slice, std::span<float co
   if (slice.master.data != nullptr) memory.upload(slice.master.data, master.data(), master.size());
 }
 
-/// One of a tensor's slots, or its weights at their full precision.
+/// One of a tensor's slots, its weights at their full precision, or their average.
 struct Field {
   int slot;
 
   static Field weights() { return {max_slots}; }
+  static Field average() { return {max_slots + 1}; }
 };
 
 /// Reads a slice's part of a tensor, in pieces that need little extra memory.
@@ -92,9 +95,9 @@ template <Memory M>
 void read_field(M const& device, TensorSlice const& slice, Field field, std::span<float> tensor) {
   slice.for_each_part([&](TensorSlice const& part) {
     auto const values = part.within(tensor);
-    field.slot == Field::weights().slot
-        ? read_precise(device, part, values)
-        : read_values(device, part.slots[static_cast<std::size_t>(field.slot)], values);
+    if (field.slot == Field::weights().slot) return read_precise(device, part, values);
+    if (field.slot == Field::average().slot) return read_values(device, part.average, values);
+    read_values(device, part.slots[static_cast<std::size_t>(field.slot)], values);
   });
 }
 

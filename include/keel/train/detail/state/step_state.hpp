@@ -25,6 +25,7 @@ class StepState : public RunState {
 
   [[nodiscard]] TensorList const& tensors() const override { return step_.tensors(); }
   [[nodiscard]] GroupTable const& groups() const override { return step_.groups(); }
+  [[nodiscard]] bool has_average() const override { return step_.format().has_average; }
 
   [[nodiscard]] std::vector<TensorSlice> slices() const override {
     std::vector<TensorSlice> list;

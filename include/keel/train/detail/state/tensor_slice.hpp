@@ -52,6 +52,7 @@ struct TensorSlice {
   TypedArray master;
   std::array<TypedArray, max_slots> slots;
   MasterCodec codec;  ///< Set if a weight and its master make up the value together.
+  TypedArray average = {};
 
   /// Its elements [first, first + length).
   [[nodiscard]] TensorSlice part(std::int64_t first, std::int64_t length) const {
@@ -60,6 +61,7 @@ struct TensorSlice {
     cut.count = length;
     cut.weights.advance(first);
     cut.master.advance(first);
+    cut.average.advance(first);
     for (TypedArray& slot : cut.slots) slot.advance(first);
     return cut;
   }
@@ -93,6 +95,7 @@ struct TensorSlice {
     show(weights);
     show(master);
     for (TypedArray const& slot : slots) show(slot);
+    show(average);
   }
 };
 
@@ -129,6 +132,7 @@ inline TensorSlice slice_of(Segment const& segment, TensorList const& tensors,
   slice.offset = segment.origin - tensor.origin;
   slice.count = segment.count;
   slice.weights = {segment.weights, segment.weight_type};
+  slice.average = {segment.average};
   if (!tensor.options.frozen && segment.weight_type != DType::f32) {
     slice.master = {segment.master, format.master};
     slice.codec = format.codec;

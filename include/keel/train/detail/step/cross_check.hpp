@@ -43,17 +43,21 @@ class CrossCheck final : public StepObserver {
       SharedFacts const copied{&merged, usage.data(), facts->position, facts->samples};
       plain.decide({}, &copied);
     }
-    plain.update();
   }
 
   void after_update() override {
     if (!reference_) return;
+    // Norms may need other ranks, and no two libraries' products have the same bits.
+    reference_->copy_coefficients_from(step());
+    reference_->update();
     compare(step().progress().outcome, reference_->progress().outcome);
     for (std::size_t i = 0; i < step().segments().size(); ++i) {
+      if (step().groups().of(step().segments()[i]).transforms()) continue;
       TensorSlice const own = step().slice(step().segments()[i]);
       TensorSlice const plain = reference_->slice(reference_->segments()[i]);
       compare(own, "weights", own.weights, plain.weights);
       compare(own, "master", own.master, plain.master);
+      compare(own, "average", own.average, plain.average);
       for (std::size_t slot = 0; slot < max_slots; ++slot)
         compare(own, concat("slot", slot), own.slots[slot], plain.slots[slot]);
       CopyArrays const& ours = step().segments()[i].copy;

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include <keel/math/detail/step/average.hpp>
 #include <keel/train/detail/step/masters.hpp>
 #include <keel/train/detail/step/parts.hpp>
 
@@ -16,6 +17,10 @@ enum class StepKind : std::uint8_t {
   shared,  ///< The same, with one verdict for all ranks.
   summed,  ///< An engine's, on fp32 sums that were measured as they were made.
 };
+
+/// The type of a step's gradients that are not fp32.
+template <StepKind Kind, Element T>
+using GradOf = std::conditional_t<Kind == StepKind::summed, float, T>;
 
 template <Backend B>
 class MemoryOn final : public StateMemory {
@@ -83,11 +88,14 @@ class DeciderOn final : public Decider {
 };
 
 /// Gradients are `Grad` or `float`.
-template <Backend B, UpdateRule Rule, StatePolicy State, Element T, Element Grad, bool Copies>
+template <Backend B, UpdateRule Rule, StatePolicy State, Element T, Element Grad, Outputs Writes>
 class UpdaterOn final : public Updater {
  public:
-  UpdaterOn(Device<B> const& device, RngSeed seed, bool zero_grads)
-      : device_(device), seed_(seed), zero_grads_(zero_grads) {}
+  UpdaterOn(Device<B> const& device, RngSeed seed, bool zero_grads, WeightAverage average)
+      : device_(device),
+        seed_(seed),
+        zero_grads_(zero_grads),
+        average_rate_(static_cast<float>(1 - average.decay)) {}
 
   void update(StepLayout const& layout, Table<Segment> const& table,
               void const* coefficients) const override {
@@ -95,18 +103,45 @@ class UpdaterOn final : public Updater {
     DecidedUpdate<Rule, State, T, Grad> const op{
         &layout.control->decision, static_cast<typename Rule::Coefficients const*>(coefficients),
         layout.tensors, seed_, zero_grads_};
-    if constexpr (Copies) {
-      device_.elementwise(table, CopyingUpdate<Rule, State, T, Grad>{op, layout.fp8},
-                          &layout.progress->summary);
+    device_.elementwise(table, with_copies(with_average(op), layout), &layout.progress->summary);
+  }
+
+ private:
+  template <RowOp Op>
+  [[nodiscard]] auto with_average(Op const& op) const {
+    if constexpr (Writes.average) {
+      return AveragingUpdate<Op>{op, average_rate_};
     } else {
-      device_.elementwise(table, op, &layout.progress->summary);
+      return op;
     }
+  }
+
+  template <RowOp Op>
+  static auto with_copies(Op const& op, [[maybe_unused]] StepLayout const& layout) {
+    if constexpr (Writes.fp8) {
+      return CopyingUpdate<Op>{op, layout.fp8};
+    } else {
+      return op;
+    }
+  }
+
+  Device<B> device_;
+  RngSeed seed_;
+  bool zero_grads_;
+  float average_rate_;
+};
+
+template <Backend B, StatePolicy State, Element T>
+class AverageStarterOn final : public AverageStarter {
+ public:
+  explicit AverageStarterOn(Device<B> const& device) : device_(device) {}
+
+  void start(StepLayout const& layout, Table<Segment> const& table) const override {
+    device_.elementwise(table, StartAverages<State, T>{&layout.progress->outcome.updates}, nullptr);
   }
 
  private:
   Device<B> device_;
-  RngSeed seed_;
-  bool zero_grads_;
 };
 
 template <Backend B, StatePolicy State, Element T>
@@ -140,12 +175,11 @@ class ScaleKeeperOn final : public ScaleKeeper {
 };
 
 template <StepKind Kind, Backend B, Element T, UpdateRule First, UpdateRule... Rules,
-          StatePolicy State, DecisionSet D, bool HasFp8>
+          StatePolicy State, DecisionSet D, Outputs Writes>
 [[gnu::cold]] StepParts make_parts(
     Device<B> const& device,
-    StepPolicies<T, First, RuleList<Rules...>, State, D, HasFp8> const& policies) {
+    StepPolicies<T, First, RuleList<Rules...>, State, D, Writes> const& policies) {
   constexpr bool summed = Kind == StepKind::summed;
-  using Grad = std::conditional_t<summed, float, T>;
   Options const& options = policies.settings.options;
   bool const zero_grads = options.zero_grads && !summed;  // A first round overwrites the sums.
 
@@ -156,9 +190,11 @@ template <StepKind Kind, Backend B, Element T, UpdateRule First, UpdateRule... R
       device, policies.decisions, options.skip_budget);
   if constexpr (!std::is_void_v<typename State::template Master<T>>)
     parts.masters = parts.make<MasterWriterOn<B, State, T>>(device);
-  if constexpr (HasFp8) parts.scales = parts.make<ScaleKeeperOn<B, State, T>>(device);
-  parts.updaters = {parts.make<UpdaterOn<B, Rules, State, T, Grad, HasFp8>>(
-      device, rng_seed(policies.state), zero_grads)...};
+  if constexpr (Writes.fp8) parts.scales = parts.make<ScaleKeeperOn<B, State, T>>(device);
+  if constexpr (Writes.average) parts.averages = parts.make<AverageStarterOn<B, State, T>>(device);
+  parts.updaters = {parts.make<UpdaterOn<B, Rules, State, T, GradOf<Kind, T>, Writes>>(
+      device, rng_seed(policies.state), zero_grads,
+      policies.settings.average.value_or(WeightAverage{}))...};
   return parts;
 }
 

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -51,6 +53,39 @@ class Updater : public StepPart {
                       void const* coefficients) const = 0;
 };
 
+/// The collectives of the tensor pass, on the memory that holds the state.
+class PeerExchange : public StepPart {
+ public:
+  virtual void all_reduce(float* values, std::int64_t count) const = 0;
+  virtual void all_to_all(float const* from, float* to, std::int64_t count_each) const = 0;
+  virtual void broadcast(float* values, std::int64_t count, int root) const = 0;
+};
+
+/// Gives one type of rule its tensors' norms.
+class Adapter : public StepPart {
+ public:
+  /// `shards` is given if other ranks hold parts of the tensors.
+  virtual void adapt(StepLayout const& layout, int rule, std::int64_t tensors,
+                     PeerExchange const* shards) const = 0;
+};
+
+/// Runs one type of rule's `transform`.
+class Transformer : public StepPart {
+ public:
+  virtual void write_directions(StepLayout const& layout, Table<Segment> const& table,
+                                void const* coefficients) const = 0;
+  virtual void copy(Table<Transfer> const& table) const = 0;
+  /// Leaves all of the result finite, or none.
+  virtual void transform(StepLayout const& layout, GroupSettings const& group, std::size_t index,
+                         Tensor const& tensor) const = 0;
+};
+
+/// Sets averages from their weights, unless the run has made an update.
+class AverageStarter : public StepPart {
+ public:
+  virtual void start(StepLayout const& layout, Table<Segment> const& table) const = 0;
+};
+
 /// Sets masters from their weights.
 class MasterWriter : public StepPart {
  public:
@@ -70,9 +105,14 @@ struct StepParts {
   StateMemory* memory = nullptr;
   Statistics const* statistics = nullptr;  ///< Null where they come with the gradients' sums.
   Decider const* decider = nullptr;
-  MasterWriter const* masters = nullptr;  ///< Null where there are none.
-  ScaleKeeper const* scales = nullptr;    ///< Null without `Fp8`.
+  MasterWriter const* masters = nullptr;     ///< Null where there are none.
+  ScaleKeeper const* scales = nullptr;       ///< Null without `Fp8`.
+  AverageStarter const* averages = nullptr;  ///< Null without `WeightAverage`.
+  PeerExchange const* peers = nullptr;       ///< Null where no other rank trains the same model.
   std::vector<Updater const*> updaters;
+  /// By type of rule, for those that have a tensor pass. A cross-check's step has none.
+  std::map<int, Adapter const*> adapters;
+  std::map<int, Transformer const*> transformers;
 
   template <std::derived_from<StepPart> Part, class... Args>
     requires std::constructible_from<Part, Args const&...>

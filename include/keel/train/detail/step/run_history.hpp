@@ -21,6 +21,7 @@ class RunHistory {
  public:
   std::string id;  ///< Tells its checkpoints from other runs'. Empty until it saves or resumes.
   FolderAsLeft folder;
+  bool lends_average = false;  ///< The average has taken the place of the weights for a while.
 
   /// The program has called `set_has_gradient`.
   void note_choice(std::size_t tensor, bool present) {

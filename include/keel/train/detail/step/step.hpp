@@ -13,6 +13,7 @@
 #include <keel/train/detail/state/tensor_slice.hpp>
 #include <keel/train/detail/step/parts.hpp>
 #include <keel/train/detail/step/run_history.hpp>
+#include <keel/train/detail/step/run_transforms.hpp>
 #include <keel/train/detail/step/saved_scales.hpp>
 #include <keel/train/step.hpp>
 
@@ -80,6 +81,10 @@ class Step {
     review_casts();
     parts_.decider->decide(layout_, std::ssize(tensors_.all()), loss, facts);
     if (layout_.fp8.size > 0) parts_.scales->run({layout_.fp8, layout_.control}, layout_.fp8.size);
+    for (auto const& [rule, adapter] : parts_.adapters) {
+      adapter->adapt(layout_, rule, std::ssize(tensors_.all()),
+                     settings_.peers.sharded ? parts_.peers : nullptr);
+    }
   }
 
   /// Leaves its finding in `control()`. `decide` begins with it.
@@ -90,6 +95,10 @@ class Step {
   void update() const {
     for (std::size_t rule = 0; rule < layout_.rules.size(); ++rule)
       update(rule, layout_.table_of_rule(rule));
+    if (!parts_.transformers.empty()) {
+      TransformRunner const runner{parts_, layout_, settings_.peers, groups_, tensors_};
+      for (TransformPlan::Round const& round : layout_.transforms.rounds) runner.run(round);
+    }
     end_update();
   }
 
@@ -153,6 +162,7 @@ class Step {
   }
 
   void set_group(GroupSettings const& group) {
+    if (group.transforms()) check_workspaces(group);
     memory().store(rule_of_group(groups_.replace(group, user_rate_.given)), group.bytes.data(),
                    group.bytes.size());
   }
@@ -203,12 +213,15 @@ class Step {
     if (segment.grads == grads) return;
     store(&layout_.tensors[segment.tensor].active, grads != nullptr);
     auto const rule = static_cast<std::size_t>(groups_.of(segment).rule);
-    for (PlannedTable<Segment>* table : {&layout_.segments, &layout_.rules[rule].segments}) {
-      std::size_t const row = first_row(table->rows, segment.tensor);
-      if (row == table->rows.size()) continue;
-      table->rows[row].grads = grads;
-      store(&table->storage.rows[row].grads, grads);
-    }
+    auto const set_in = [&](PlannedTable<Segment>& table) {
+      std::size_t const row = first_row(table.rows, segment.tensor);
+      if (row == table.rows.size()) return;
+      table.rows[row].grads = grads;
+      store(&table.storage.rows[row].grads, grads);
+    };
+    set_in(layout_.segments);
+    set_in(layout_.rules[rule].segments);
+    layout_.transforms.for_each_job([&](TransformPlan::Job& job) { set_in(job.segments); });
   }
 
   /// The host's copy of the table, for an owner that writes new addresses into the back end's.
@@ -257,9 +270,26 @@ class Step {
     upload_tables();
   }
 
+  /// Takes what the tensor pass of such a step has made of the coefficients.
+  void copy_coefficients_from(Step const& other) const {
+    for (auto const& [rule, adapter] : other.parts_.adapters) {
+      auto const group = std::ranges::find(groups_.all(), rule, &GroupSettings::rule);
+      if (group == groups_.all().end()) continue;
+      auto const index = static_cast<std::size_t>(rule);
+      other.memory().download(layout_.rules[index].arrays.coefficients,
+                              other.layout_.rules[index].arrays.coefficients,
+                              tensors_.all().size() * group->coefficient_bytes);
+    }
+  }
+
   /// Counts the times that state has been set from outside.
-  void note_load() { ++loads_; }
+  void note_load() { loads_ += history_.lends_average ? 0 : 1; }
   [[nodiscard]] std::int64_t loads() const { return loads_; }
+
+  void require_own_weights(char const* call) const {
+    if (history_.lends_average)
+      refuse(call, " was called inside with_average, where the weights are not the run's own");
+  }
 
   // What it holds.
 
@@ -359,6 +389,20 @@ class Step {
     memory().upload(layout_.tensors, all.data(), all.size() * sizeof(TensorSettings));
     layout_.segments.upload(memory());
     for (StepLayout::ByRule& rule : layout_.rules) rule.segments.upload(memory());
+    layout_.transforms.upload(memory());
+  }
+
+  /// Refuses new settings of a transform that its tensors, or the scratch for them, do not suit.
+  void check_workspaces(GroupSettings const& group) {
+    layout_.transforms.for_each_job([&](TransformPlan::Job const& job) {
+      GroupSettings const& was = groups_.of(job.tensor);
+      if (was.name != group.name || was.rule != group.rule) return;
+      Tensor const& tensor = tensors_.all()[job.tensor];
+      if (workspace_for(group, tensor) <= workspace_for(was, tensor)) return;
+      refuse("the new settings of group '", group.name, "' need a workspace of ",
+             workspace_for(group, tensor), " for '", tensor.name, "', but the present ones ",
+             workspace_for(was, tensor));
+    });
   }
 
   [[nodiscard]] void* rule_of_group(std::size_t number) const {
@@ -381,13 +425,15 @@ class Step {
   }
 
   void update(std::size_t rule, Table<Segment> const& table) const {
-    if (table.size > 0)
+    if (table.size > 0 && !layout_.rules[rule].transforms)
       parts_.updaters[rule]->update(layout_, table, layout_.rules[rule].arrays.coefficients);
   }
 
   void refresh(Table<Segment> const& table) {
+    require_own_weights("refresh_masters");
     note_load();
     if (parts_.masters != nullptr) parts_.masters->refresh(table, has_masters_);
+    if (parts_.averages != nullptr) parts_.averages->start(layout_, table);
   }
 
   [[gnu::cold]] void add_blame(Progress const& progress, StepReport& report) const {

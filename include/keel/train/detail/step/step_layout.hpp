@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -7,8 +8,10 @@
 #include <vector>
 
 #include <keel/core/detail/memory.hpp>
+#include <keel/math/detail/step/tensor_norms.hpp>
 #include <keel/policy/detail/delayed_scales.hpp>
 #include <keel/train/detail/step/groups.hpp>
+#include <keel/train/detail/step/transform_plan.hpp>
 
 namespace keel::detail {
 
@@ -19,12 +22,16 @@ struct StepLayout : DecideArrays {
     RuleArrays arrays{};
     PlannedTable<Segment> segments;  ///< Empty if there is only one type.
     bool placed = false;
+    bool transforms = false;  ///< Its update then follows the `TransformPlan`.
   };
 
   PlannedTable<Segment> segments;
   ChunkStats* chunks;
   std::vector<ByRule> rules;
   ScaleTable fp8;
+  SquareSums* squares = nullptr;    ///< By tensor, if a rule adapts to its tensors' norms.
+  float* packed_squares = nullptr;  ///< The same as ranks add them, if the state is sharded.
+  TransformPlan transforms;
 
   /// Also numbers the segments and points them at their masters and slots.
   [[gnu::cold]] StepLayout(Arena& arena, StepSettings const& settings, GroupTable const& groups,
@@ -44,7 +51,7 @@ struct StepLayout : DecideArrays {
              "Master<float> void");
     }
     // Field by field, so that a prefetch past the end of a small tensor serves the next.
-    for (int slot = StateField::master; slot < max_slots && !settings.borrows_state; ++slot) {
+    for (int slot = StateField::average; slot < max_slots && !settings.borrows_state; ++slot) {
       std::size_t const start = arena.used();
       for (Segment& row : segments.rows) {
         settings.format.for_each_field(
@@ -59,11 +66,18 @@ struct StepLayout : DecideArrays {
     for (GroupSettings const& group : groups.all()) {
       ByRule& own = rules[static_cast<std::size_t>(group.rule)];
       if (std::exchange(own.placed, true)) continue;
+      own.transforms = group.transforms();
       own.arrays.settings = arena.take_bytes(std::ssize(groups.all()) * std::ssize(group.bytes));
       own.arrays.coefficients =
           arena.take_bytes(static_cast<std::int64_t>(list.all().size() * group.coefficient_bytes));
       if (rules.size() > 1) own.segments = {arena, with_rule(segments.rows, groups, group.rule)};
     }
+    if (std::ranges::any_of(groups.all(), &GroupSettings::adapts)) {
+      squares = arena.take<SquareSums>(std::ssize(list.all()));
+      if (settings.peers.sharded)
+        packed_squares = arena.take<float>(std::ssize(list.all()) * SquareSums::floats);
+    }
+    transforms = TransformPlan(arena, settings.peers, groups, list, segments.rows);
   }
 
   [[nodiscard]] Table<Segment> const& table_of_rule(std::size_t rule) const {

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <array>
+#include <concepts>
+#include <cstdint>
+#include <utility>
+
+#include <keel/core/backend.hpp>
+
+namespace keel::detail {
+
+/// Row-major, in a back end's memory.
+template <Element T>
+struct Matrix {
+  T* data;
+  int rows;
+  int columns;
+  int stride;  ///< From one row to the next.
+
+  [[nodiscard]] KEEL_HD std::int64_t count() const { return std::int64_t{rows} * columns; }
+  [[nodiscard]] KEEL_HD bool tall() const { return rows > columns; }
+  [[nodiscard]] KEEL_HD int side() const { return least(rows, columns); }
+  [[nodiscard]] KEEL_HD T* row(std::int64_t index) const { return data + index * stride; }
+};
+
+/// A back end's matrix products. Each enqueues. A wide X has the Gram matrix A = XX' and is
+/// multiplied from the left, and a tall one has X'X and is multiplied from the right.
+///
+///   with_type(dtype, work)              calls `work` with a value of that type, or of `float`
+///   normalise(x, from, eps)             x = from / max(its Frobenius norm, eps)
+///   gram(a, x)
+///   quadratic(p, a, terms)              p = terms[0] I + terms[1] A + terms[2] AA
+///   multiply(y, p, x)
+///   scale(to, x, factor)                to = factor * x
+template <Backend B>
+class Products {
+  static_assert(sizeof(B) == 0,
+                "keel: Muon needs matrix products. For keel::Cpu include <keel/muon.hpp> and link "
+                "keel::muon; for keel::Cuda include <keel/muon.cuh> and link keel::cuda_muon.");
+};
+
+struct NewtonSchulz {
+  std::array<double, 3> terms;
+  int iterations;
+  double eps;
+  double gain;  ///< Of the result.
+};
+
+/// Room for `count` elements, after which the next array is aligned for any library.
+constexpr std::int64_t padded_for_products(std::int64_t count) { return ceil_div(count, 64) * 64; }
+
+/// The workspace for a matrix, or for any part of it.
+inline std::int64_t newton_schulz_floats(Matrix<float> const& matrix) {
+  return 2 * padded_for_products(matrix.count()) +
+         2 * padded_for_products(std::int64_t{matrix.side()} * matrix.side());
+}
+
+/// Brings a matrix's singular values near 1, in place, with products of type `T`.
+template <Element T, Backend B>
+void newton_schulz(Products<B>& products, NewtonSchulz const& settings, Matrix<float> const& matrix,
+                   float* workspace) {
+  auto const take = [&](int rows, int columns) {
+    Matrix<T> const next{reinterpret_cast<T*>(workspace), rows, columns, columns};
+    workspace += padded_for_products(next.count());
+    return next;
+  };
+  Matrix<T> x = take(matrix.rows, matrix.columns);
+  Matrix<T> next = take(matrix.rows, matrix.columns);
+  Matrix<T> const gram = take(matrix.side(), matrix.side());
+  Matrix<T> const factor = take(matrix.side(), matrix.side());
+  products.normalise(x, matrix, settings.eps);
+  for (int i = 0; i < settings.iterations; ++i) {
+    products.gram(gram, x);
+    products.quadratic(factor, gram, settings.terms);
+    products.multiply(next, factor, x);
+    std::swap(x, next);
+  }
+  products.scale(matrix, x, settings.gain);
+}
+
+}  // namespace keel::detail
