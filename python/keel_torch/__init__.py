@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 # First, so that the native module shares PyTorch's OpenMP threads.
 import torch as _torch  # noqa: F401
 
-from ._core import DivergenceGuard, DynamicScale, HeadroomScale, Rollback, SpikeGuard
+from ._core import DivergenceGuard, DynamicScale, HeadroomScale, Rollback, SpikeGuard, ZClip
 from .audit import Misfit, audit_fp16
 from .casts import Quantized, dequantize, quantize
 from .counts import CastCounts
@@ -38,6 +38,7 @@ __all__ = [
     "SpikeGuard",
     "TrainingError",
     "Watch",
+    "ZClip",
     "audit_fp16",
     "dequantize",
     "keep_in_fp32",

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict
 from torch.distributed import ProcessGroup
 
 from . import _core
-from ._core import DivergenceGuard, DynamicScale, HeadroomScale, Rollback, SpikeGuard
+from ._core import DivergenceGuard, DynamicScale, HeadroomScale, Rollback, SpikeGuard, ZClip
 
 LossScale = Literal["dynamic", "headroom"] | float | DynamicScale | HeadroomScale | None
 Guard = SpikeGuard | DivergenceGuard
@@ -25,6 +25,7 @@ class Options(TypedDict, total=False):
     seed: int
     skip_budget: int
     process_group: Ranks
+    zclip: bool | ZClip | None
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Settings:
     seed: int = 0
     skip_budget: int = 100
     process_group: Ranks = None
+    zclip: bool | ZClip | None = None
 
     @classmethod
     def of(cls, options: Options) -> "Settings":
@@ -68,6 +70,8 @@ class Settings:
         require("process_group", group, known, "a ProcessGroup of this rank's, None or False")
         rollback = Rollback() if self.rollback is True else self.rollback or None
         require("rollback", rollback, isinstance(rollback, Rollback | None), "a bool or a Rollback")
+        zclip = ZClip() if self.zclip is True else self.zclip or None
+        require("zclip", zclip, isinstance(zclip, ZClip | None), "a bool or a ZClip")
         guards = self._guards()
         if rollback is not None:
             guards.setdefault(DivergenceGuard, DivergenceGuard())
@@ -80,6 +84,7 @@ class Settings:
             self.skip_budget,
             states[self.state],
             self.seed,
+            zclip,
         )
 
     def _scale(self) -> float | DynamicScale | HeadroomScale | None:

@@ -28,6 +28,7 @@ class Optimizer(torch.optim.Optimizer):
     Besides PyTorch's arguments, each optimizer takes:
 
     - `max_grad_norm`: clips the norm of all gradients together.
+    - `zclip`: True or a `ZClip`, to clip a norm that stands out from its own history.
     - `loss_scale`: "dynamic", "headroom", a number, a `DynamicScale` or a `HeadroomScale`.
     - `guards`: True for a `SpikeGuard` and a `DivergenceGuard`, or the ones wanted.
     - `rollback`: True or a `Rollback`. It turns the `DivergenceGuard` on.

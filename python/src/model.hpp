@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <string>
 #include <variant>
@@ -25,6 +26,7 @@ struct Settings {
   std::int64_t skip_budget;
   StateKind state;
   std::int64_t seed;
+  std::optional<ZClip> zclip;  ///< Its `max_norm` is `max_grad_norm`.
 
   [[nodiscard]] Policies policies() const {
     Policies all{};
@@ -32,6 +34,11 @@ struct Settings {
     if (auto const* policy = std::get_if<DynamicScale>(&loss_scale)) all.scale = *policy;
     if (auto const* policy = std::get_if<HeadroomScale>(&loss_scale)) all.scale = *policy;
     if (max_grad_norm) all.clip = ClipNorm{*max_grad_norm};
+    if (zclip) {
+      ZClip capped = *zclip;
+      capped.max_norm = max_grad_norm.value_or(std::numeric_limits<double>::max());
+      all.clip = capped;
+    }
     all.detector = Guards({spikes.has_value(), spikes.value_or(SpikeGuard{})},
                           {divergence.has_value(), divergence.value_or(DivergenceGuard{})});
     return all;

@@ -88,6 +88,10 @@ void bind_policies(nb::module_& module) {
               "Goes back to a snapshot from before the trouble, at a lower rate.",
               field("every", &R::every), field("keep", &R::keep), field("budget", &R::budget),
               field("lr_factor", &R::lr_factor), field("skips", &R::skips));
+  using Z = ZClip;
+  bind_policy(module, "ZClip", "Clips a gradient norm that stands out from its own history.",
+              field("threshold", &Z::threshold), field("smoothing", &Z::smoothing),
+              field("warmup", &Z::warmup));
 }
 
 void bind_descriptions(nb::module_& module) {
@@ -114,12 +118,14 @@ void bind_descriptions(nb::module_& module) {
       .def("validate", &AnyRule::validate)
       .def_prop_ro("slots", &AnyRule::slots_used);
   nb::class_<Settings>(module, "Settings")
-      .def(nb::init<decltype(Settings::loss_scale), std::optional<double>,
-                    std::optional<SpikeGuard>, std::optional<DivergenceGuard>,
-                    std::optional<Rollback>, std::int64_t, StateKind, std::int64_t>(),
-           "loss_scale"_a = nb::none(), "max_grad_norm"_a = nb::none(), "spikes"_a = nb::none(),
-           "divergence"_a = nb::none(), "rollback"_a = nb::none(),
-           "skip_budget"_a = Options{}.skip_budget, "state"_a = StateKind::fp32, "seed"_a = 0);
+      .def(
+          nb::init<decltype(Settings::loss_scale), std::optional<double>, std::optional<SpikeGuard>,
+                   std::optional<DivergenceGuard>, std::optional<Rollback>, std::int64_t, StateKind,
+                   std::int64_t, std::optional<ZClip>>(),
+          "loss_scale"_a = nb::none(), "max_grad_norm"_a = nb::none(), "spikes"_a = nb::none(),
+          "divergence"_a = nb::none(), "rollback"_a = nb::none(),
+          "skip_budget"_a = Options{}.skip_budget, "state"_a = StateKind::fp32, "seed"_a = 0,
+          "zclip"_a = nb::none());
   nb::class_<Tensor>(module, "Tensor")
       .def(nb::init<std::string, std::int64_t, std::size_t>(), "name"_a, "count"_a, "group"_a);
   nb::class_<Shard>(module, "Shard")

@@ -263,6 +263,7 @@ def test_other_threads_run_during_a_step():
         (dict(state="int4"), "state.*'int4'"),
         (dict(guards="spike"), "guards.*'spike'"),
         (dict(rollback=3), "rollback.*3"),
+        (dict(zclip=2.5), "zclip.*2.5"),
         (dict(skip_budget=0), "skip_budget.*0"),
         (dict(process_group="world"), "process_group.*'world'"),
         (dict(clip=1), "no argument 'clip'"),
