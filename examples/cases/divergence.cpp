@@ -6,6 +6,7 @@
 
 #include <keel/io/step_log.hpp>
 #include <keel/keel.hpp>
+#include <keel/policy/any.hpp>
 
 #include "net.hpp"
 #include "verdict.hpp"
@@ -24,22 +25,33 @@ float run(cases::Net& net, std::int64_t step, float scale) {
 }
 
 /// Nothing watches the loss, so the first word of trouble comes from the scaler.
-bool climbs_and_collapses() {
+bool collapses(char const* name, keel::AnyClip const& clip, bool show_losses = false) {
   cases::Net net({.stream = stream});
-  keel::Optimizer opt{keel::Cpu{}, net.params, rule, schedule, keel::FairseqScale{.initial = 128}};
+  keel::Optimizer opt{keel::Cpu{}, net.params, rule, schedule, keel::FairseqScale{.initial = 128},
+                      clip};
   double mean = 0;
+  int clipped = 0;
   try {
     for (int step = 1; step <= steps; ++step) {
       mean += run(net, step, opt.loss_scale()) / 50;
-      opt.step();
-      if (step % 50 == 0)
+      if (opt.step().clip_factor < 1) ++clipped;
+      if (show_losses && step % 50 == 0)
         std::cout << "step " << step << ": loss " << std::exchange(mean, 0) << '\n';
     }
   } catch (keel::TrainingError const& error) {
-    std::cout << "step " << error.report().attempts << ": the minimum loss scale is reached\n";
+    std::cout << name << ": the minimum loss scale is reached at step " << error.report().attempts
+              << ", after " << clipped << " clipped steps\n";
     return true;
   }
+  std::cout << name << ": the run reaches its end\n";
   return false;
+}
+
+/// No clip mends it: Adam's steps follow the rate, however small the gradients are made.
+bool climbs_and_collapses() {
+  return collapses("No clip", {}, true) && collapses("ClipNorm", keel::ClipNorm{}) &&
+         collapses("ZClip", keel::ZClip{}) &&
+         collapses("ZClip with no fixed clip", keel::ZClip{.max_norm = 1e30});
 }
 
 bool is_flagged_and_rescued(std::optional<keel::StepLog> log) {

@@ -70,6 +70,44 @@ inline void choose_generator(keel::Parameters<keel::bfloat16> const& params) {
   // [end]
 }
 
+inline void decay_on_request(keel::Parameters<half> const& params, bool time_is_short) {
+  // [decay]
+  keel::Optimizer opt{keel::Cpu{}, params, keel::WarmupStableDecay{.warmup = 500, .decay = 2000}};
+  if (time_is_short) opt.start_decay();  // Between any two steps.
+  // [end]
+}
+
+inline keel::Counted<keel::CosineDecay> count_tokens() {
+  // [counted]
+  keel::Counted const schedule{keel::ScheduleUnit::tokens,
+                               keel::CosineDecay{.warmup = 375'000'000, .total = 260'000'000'000}};
+  // [end]
+  return schedule;
+}
+
+// [clip]
+/// Lets the norm grow by at most a factor from one applied step to the next.
+struct GrowthClip {
+  double growth = 2;
+
+  struct State {
+    double last;
+
+    void fields(keel::FieldVisitor auto&& field) { field("last", last); }
+  };
+
+  [[nodiscard]] static char const* name() { return "GrowthClip"; }
+  [[nodiscard]] static State start() { return {0}; }
+  [[nodiscard]] KEEL_HD double clip_factor(State& state, keel::StepFacts const& facts) const {
+    double const limit = growth * state.last;
+    double const factor = limit > 0 && facts.grad_norm > limit ? limit / facts.grad_norm : 1;
+    state.last = facts.grad_norm * factor;
+    return factor;
+  }
+};
+// [end]
+static_assert(keel::ClipPolicy<GrowthClip>);
+
 inline void probe(keel::Parameters<half> const& params, std::string_view unit, half* x, half* y,
                   half* dy) {
   // [probes]
