@@ -115,6 +115,11 @@ function(keel_add_checkpoint)
   if(TARGET keel::safetensors AND KEEL_XXHASH_INCLUDE_DIR)
     keel_define(checkpoint keel::safetensors)
     target_include_directories(${keel_target} SYSTEM INTERFACE "${KEEL_XXHASH_INCLUDE_DIR}")
+    # FindThreads cannot run in a project whose only language is CUDA.
+    if(CMAKE_CXX_COMPILER_LOADED)
+      find_package(Threads REQUIRED)
+      target_link_libraries(${keel_target} INTERFACE Threads::Threads)
+    endif()
   endif()
 endfunction()
 

@@ -1,10 +1,12 @@
-// Saves and loads an optimizer in $TMPDIR, beside a plain write and read of as many bytes.
+// Saves and loads an optimizer in $TMPDIR, beside a plain write and read of as many bytes, and
+// compares the pause of a save in the background with that of a plain one.
 
 #include <fcntl.h>
 #include <sys/resource.h>
 
 #include <cstdio>
 #include <filesystem>
+#include <utility>
 #include <vector>
 
 #include <keel/io/checkpoint.hpp>
@@ -42,6 +44,15 @@ double cold_seconds(bench::Work const& work) {
   return bench::wall_seconds(work);
 }
 
+keel::PendingSave pending;
+
+/// The time for which training would stand still.
+double pause_seconds(bench::Work const& work) {
+  double const seconds = bench::wall_seconds(work);
+  if (pending.valid()) std::exchange(pending, {}).wait();
+  return seconds;
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -60,10 +71,16 @@ int main(int argc, char** argv) {
   keel::Checkpoints const checkpoints(scratch(), {.keep = 1});
   auto const save = [&] { checkpoints.save(opt); };
   auto const load = [&] { benchmark::DoNotOptimize(checkpoints.resume(opt)); };
+  auto const load_twice = [&] {
+    benchmark::DoNotOptimize(checkpoints.resume(opt, {.staging_bytes = 0}));
+  };
+  auto const save_async = [&] { pending = checkpoints.save_async(opt); };
   double const before = peak_megabytes();
   save();
-  load();
+  load_twice();
   double const extra = peak_megabytes() - before;
+  double const first_pause = pause_seconds(save_async);
+  double const staged = peak_megabytes() - before;
 
   // Both sides flush their file, and remove the one from the time before.
   std::vector<std::byte> plain(weights.size() * 12, std::byte{1});
@@ -78,11 +95,17 @@ int main(int argc, char** argv) {
 
   auto const bytes = static_cast<double>(plain.size());
   bench::compare("save", bytes, bench::wall_seconds, save, write);
+  // Its ratio is how many times shorter the pause is.
+  bench::compare("save_async/pause_beside_save", bytes, pause_seconds, save_async, save);
   bench::compare("load/from_disk", bytes, cold_seconds, load, read);
   bench::compare("load/from_page_cache", bytes, bench::wall_seconds, load, read);
+  bench::compare("load/unstaged/from_disk", bytes, cold_seconds, load_twice, read);
+  bench::compare("load/unstaged/from_page_cache", bytes, bench::wall_seconds, load_twice, read);
   benchmark::RunSpecifiedBenchmarks();
-  std::printf("A save and a load of %.0f MB raise the peak of memory by %.1f MB\n", bytes / 1e6,
-              extra);
+  std::printf("A save and an unstaged load of %.0f MB raise the peak of memory by %.1f MB\n",
+              bytes / 1e6, extra);
+  std::printf("The first save_async raises it by %.1f MB, and pauses for %.0f ms\n", staged,
+              first_pause * 1e3);
   fs::remove_all(scratch());
   return 0;
 }

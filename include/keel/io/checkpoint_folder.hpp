@@ -72,9 +72,12 @@ struct NamePattern {
 // Saves are numbered, because a run that goes back to an earlier step has to resume from there.
 inline constexpr NamePattern checkpoint_names{"step-", "-save-", "", 8, 1};
 inline constexpr NamePattern shard_names{"rank-", "-of-", ".safetensors", 5, 5};
+// Only in the hidden folder of a save in the background.
+inline constexpr NamePattern receipt_names{"rank-", "-of-", ".receipt", 5, 5};
 
 inline bool is_own_file(std::string const& name) {
-  return name == manifest_name || name == damage_note || shard_names.match(name);
+  return name == manifest_name || name == damage_note || shard_names.match(name) ||
+         receipt_names.match(name);
 }
 
 /// The note only guides pruning, so a folder that cannot be written does without.

@@ -56,12 +56,22 @@ inline Manifest agreed_manifest(RunState& state, Path const& path) {
 inline LoadedCheckpoint load_verified(RunState& state, Path const& path, Manifest const& manifest,
                                       LoadOptions const& options) {
   std::unique_ptr<Match> match;
-  together(state, [&] { match = std::make_unique<Match>(state, quote(path), manifest, options); });
+  together(state, [&] {
+    check_at_least("LoadOptions.staging_bytes", options.staging_bytes, 0);
+    match = std::make_unique<Match>(state, quote(path), manifest, options);
+  });
   std::unique_ptr<CheckpointReader> reader;
   together(state, [&] {
     reading(path, [&] {
       reader = std::make_unique<CheckpointReader>(state, path, *match, manifest.block_bytes);
-      reader->verify();
+    });
+  });
+  std::int64_t const bytes =
+      reader->staging_bytes() <= options.staging_bytes ? reader->staging_bytes() : 0;
+  MachineShare const share = share_machine(state, bytes);
+  together(state, [&] {
+    reading(path, [&] {
+      reader->verify(share.has_room && bytes > 0 ? Staging(bytes) : Staging(), share.threads);
     });
   });
 

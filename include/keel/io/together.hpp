@@ -57,12 +57,11 @@ inline std::string outcome_of(std::function<std::string()> const& action) {
   }
 }
 
-/// Collective. What `action` returned on each rank. If it threw on any, all throw the lowest such
-/// rank's error, so that they go on alike and none is left waiting.
-inline std::vector<std::string> gather(RunState& state,
-                                       std::function<std::string()> const& action) {
-  std::vector<std::string> all = state.all_gather(outcome_of(action));
-  auto const failed = std::ranges::find_if(all, [](auto const& text) { return text[0] != '='; });
+inline bool has_returned(std::string const& outcome) { return outcome[0] == '='; }
+
+/// The results among every rank's outcome. If any failed, it throws the lowest such rank's error.
+inline std::vector<std::string> results_of(std::vector<std::string> all) {
+  auto const failed = std::ranges::find_if_not(all, has_returned);
   if (failed == all.end()) {
     for (std::string& text : all) text.erase(0, 1);
     return all;
@@ -82,6 +81,13 @@ inline std::vector<std::string> gather(RunState& state,
     default:
       throw std::runtime_error(start + text);
   }
+}
+
+/// Collective. What `action` returned on each rank. If it threw on any, all throw the same error,
+/// so that they go on alike and none is left waiting.
+inline std::vector<std::string> gather(RunState& state,
+                                       std::function<std::string()> const& action) {
+  return results_of(state.all_gather(outcome_of(action)));
 }
 
 /// Collective. The same for an action with no result.

@@ -16,7 +16,7 @@ namespace {
 /// A child process's life: it resumes on two ranks, and steps and saves twice. It tells the pipe
 /// how long the first save took as the second begins, and writes again when that has returned.
 [[noreturn]] void save_until_killed(keel::Checkpoints const& checkpoints, RunSetup const& setup,
-                                    int pipe) {
+                                    bool background, int pipe) {
   errors_on_ranks(2, [&](Rank& rank) {
     SmallRun run(rank, setup);
     if (checkpoints.resume(run.engine()).fresh) run.start(0);
@@ -28,7 +28,8 @@ namespace {
       };
       tell();
       auto const start = std::chrono::steady_clock::now();
-      checkpoints.save(run.engine());
+      background ? checkpoints.save_async(run.engine()).wait(run.engine())
+                 : checkpoints.save(run.engine());
       took = std::chrono::steady_clock::now() - start;
       tell();
     }
@@ -37,11 +38,12 @@ namespace {
 }
 
 /// Whether the save that it was aimed at had returned.
-bool kill_a_save(keel::Checkpoints const& checkpoints, RunSetup const& setup, double moment) {
+bool kill_a_save(keel::Checkpoints const& checkpoints, RunSetup const& setup, bool background,
+                 double moment) {
   std::array<int, 2> ends{};
   REQUIRE(pipe(ends.data()) == 0);
   pid_t const child = fork();
-  if (child == 0) save_until_killed(checkpoints, setup, ends[1]);
+  if (child == 0) save_until_killed(checkpoints, setup, background, ends[1]);
   REQUIRE(child > 0);
   close(ends[1]);
   std::chrono::nanoseconds took{};
@@ -101,6 +103,7 @@ TEST_CASE("ranks that do not share the folder do not save") {
 }
 
 TEST_CASE("a kill at any moment of a save loses nothing", "[kills]") {
+  bool const background = GENERATE(false, true);
   char const* const asked = std::getenv("KEEL_KILLS");
   int const kills = asked != nullptr ? std::stoi(asked) : 5;
   RunSetup const setup{.stage = 2, .wide = 9000};
@@ -119,7 +122,8 @@ TEST_CASE("a kill at any moment of a save loses nothing", "[kills]") {
   int late = 0;
   int tries = 0;
   for (; early + late < kills && tries < most_tries; ++tries) {
-    bool const returned = kill_a_save(checkpoints, setup, std::uniform_real_distribution()(random));
+    bool const returned =
+        kill_a_save(checkpoints, setup, background, std::uniform_real_distribution()(random));
     std::vector<keel::CheckpointInfo> const list = checkpoints.list();
     REQUIRE(!list.empty());
     REQUIRE(list[0].step >= step + (returned ? 2 : 1));
@@ -134,8 +138,9 @@ TEST_CASE("a kill at any moment of a save loses nothing", "[kills]") {
   }
   // A busy machine may miss with a few kills, but a study must make all that it claims.
   if (asked != nullptr) CHECK(early + late == kills);
-  std::cout << tries << " kills: " << early << " before a save's rename, " << late
-            << " between that and its return, and " << tries - early - late << " later\n";
+  std::cout << tries << (background ? " kills in the background: " : " kills: ") << early
+            << " before a save's rename, " << late << " between that and its return, and "
+            << tries - early - late << " later\n";
 }
 
 }  // namespace test

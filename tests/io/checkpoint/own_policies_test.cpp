@@ -82,14 +82,16 @@ template <keel::Element T>
 void check_own_policies() {
   for (bool const offload : {false, true}) {
     INFO("offload " << offload);
-    Folder const folder;
-    keel::Checkpoints const checkpoints(folder.path());
+    TwoFolders const folders;
+    keel::Checkpoints const& checkpoints = folders.plain;
     on_ranks(2, [&](Rank& rank) {
       OwnRun<T> run(rank, offload);
       run.step(5);
       run.step(5);
-      return checkpoints.save(run.engine).step;
+      folders.save_both_ways(run.engine, [&] { run.step(5); });
+      return 0;
     });
+    folders.check_same(1);
     struct Outcome {
       RunView resumed;
       RunView undone;

@@ -185,21 +185,24 @@ TEST_CASE("ranks with models of their own each get their own back") {
   check_refused([&] { return checkpoints.resume(alone.opt); }, {"cannot be resized", "has 2"});
 }
 
-TEST_CASE("a rank reads only its own part of a checkpoint") {
+TEST_CASE("a rank reads only its own part of a checkpoint, and only once if it can stage it") {
   if (bytes_read() < 0) skip("the system does not count the bytes that a thread reads");
   for (int const stage : {0, 3}) {
     Folder const folder;
     keel::Checkpoints const checkpoints(folder.path());
     RunSetup const setup{.stage = stage, .wide = 200000};
     view_after(4, setup, [&](SmallRun& run) { checkpoints.save(run.start(0).engine()); });
-    for (std::int64_t const bytes : on_ranks(4, [&](Rank& rank) {
-           SmallRun run(rank, setup);
-           std::int64_t const before = bytes_read();
-           static_cast<void>(checkpoints.resume(run.engine()));
-           return bytes_read() - before;
-         })) {
-      check_near(static_cast<double>(bytes), 2 * 12 * 200000 / 4.0,
-                 0.2);  // To verify, and to load.
+    // With no staging it reads to verify, and again to load.
+    for (int const readings : {1, 2}) {
+      keel::LoadOptions const options{.staging_bytes = readings == 1 ? 1 << 20 : 1000};
+      for (std::int64_t const bytes : on_ranks(4, [&](Rank& rank) {
+             SmallRun run(rank, setup);
+             std::int64_t const before = bytes_read();
+             static_cast<void>(checkpoints.resume(run.engine(), options));
+             return bytes_read() - before;
+           })) {
+        check_near(static_cast<double>(bytes), readings * 12 * 200000 / 4.0, 0.2);
+      }
     }
   }
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <map>
 #include <set>
 #include <string>
 #include <vector>
@@ -169,6 +170,33 @@ inline void flip_byte(Path const& file, std::size_t position) {
   content.at(position) ^= 2;
   write_file(file, content);
 }
+
+/// For holding saves in the background to plain ones.
+struct TwoFolders {
+  Folder folder;
+  keel::Checkpoints plain{folder / "plain"};
+  keel::Checkpoints background{folder / "background"};
+
+  void save_both_ways(keel::RunRef run, std::function<void()> const& meanwhile) const {
+    plain.save(run, "blob");
+    keel::PendingSave pending = background.save_async(run, std::string("blob"));
+    meanwhile();
+    pending.wait(run);
+  }
+
+  void check_same(std::size_t checkpoints) const {
+    CHECK(listing(background.folder()).size() == checkpoints);
+    CHECK((files_in(plain.folder()) == files_in(background.folder())));
+  }
+
+ private:
+  static std::map<Path, std::string> files_in(Path const& top) {
+    std::map<Path, std::string> files;
+    for (auto const& entry : std::filesystem::recursive_directory_iterator(top))
+      if (entry.is_regular_file()) files[entry.path().lexically_relative(top)] = read_file(entry);
+    return files;
+  }
+};
 
 #if !defined(__CUDACC__)
 

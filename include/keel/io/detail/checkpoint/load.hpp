@@ -12,12 +12,14 @@
 #include <utility>
 #include <vector>
 
+#include <keel/io/detail/checkpoint/in_parallel.hpp>
 #include <keel/io/detail/checkpoint/restore.hpp>
+#include <keel/io/detail/checkpoint/staging.hpp>
 
 namespace keel::detail::disk {
 
-/// Finds this rank's part of a checkpoint, whatever layout saved it, and reads that twice: once to
-/// verify it, and once into the run.
+/// Finds this rank's part of a checkpoint, whatever layout saved it. It verifies that part as it
+/// reads it into staging memory, or with none reads it twice: to verify it, and into the run.
 class CheckpointReader {
  public:
   std::string blob;
@@ -41,17 +43,39 @@ class CheckpointReader {
     check_coverage();
   }
 
-  void verify() const {
-    for_each_block([](Transfer const&, TensorSlice const&, std::byte const*) {});
+  [[nodiscard]] std::int64_t staging_bytes() const { return staging_bytes_; }
+
+  /// `staging` is empty, or has `staging_bytes()`.
+  void verify(Staging staging, int threads) {
+    staging_ = std::move(staging);
+    // A thread takes as long to start as a few blocks to read.
+    threads_ = static_cast<int>(std::clamp<std::int64_t>(staging_bytes_ >> 20, 1, threads));
+    if (staging_.size() == 0)
+      return for_each_block([](Transfer const&, TensorSlice const&, std::byte const*) {});
+    for (Visit const& visit : visits_) stage(visit);
   }
 
   void load(Restorer& restorer) const {
     restorer.clear_slots();
-    std::vector<float> values;
-    for_each_block([&](Transfer const& transfer, TensorSlice const& part, std::byte const* bytes) {
-      values.resize(static_cast<std::size_t>(part.count));
-      decode(transfer.from.dtype, bytes, std::span(values));
-      restorer.write(part, transfer.slot, values);
+    std::vector<float> scratch;
+    if (staging_.size() == 0) {
+      return for_each_block(
+          [&](Transfer const& transfer, TensorSlice const& part, std::byte const* bytes) {
+            restorer.write(part, transfer.slot, transfer.floats(bytes, part.count, scratch));
+          });
+    }
+    // A tensor is one task, so its arrays are written in order, and no 8-bit block by two threads.
+    std::vector<std::vector<Transfer const*>> tasks(match_.sources.size());
+    bool on_host = true;
+    for (Visit const& visit : visits_) {
+      for (Transfer const& transfer : visit.transfers) {
+        tasks[transfer.to.tensor].push_back(&transfer);
+        on_host = on_host && transfer.to.on_host;
+      }
+    }
+    // A device is written only from the caller's thread, whose current one it is.
+    in_parallel(tasks.size(), on_host ? threads_ : 1, [&](std::size_t task) {
+      for (Transfer const* const transfer : tasks[task]) unstage(*transfer, restorer);
     });
   }
 
@@ -62,6 +86,26 @@ class CheckpointReader {
     std::int64_t first;  ///< In the entry.
     TensorSlice to;
     int slot;
+    std::int64_t staged_at = 0;  ///< Where `blocks()` lie in the staging memory.
+
+    [[nodiscard]] std::int64_t element_bytes() const { return stored_bits(from.dtype) / 8; }
+
+    /// The range of the entry's bytes that are needed to verify it.
+    [[nodiscard]] std::pair<std::int64_t, std::int64_t> blocks() const {
+      std::int64_t const block = from.block_bytes;
+      return {
+          first * element_bytes() / block * block,
+          (std::min)(ceil_div((first + to.count) * element_bytes(), block) * block, from.bytes)};
+    }
+
+    [[nodiscard]] std::span<float const> floats(std::byte const* bytes, std::int64_t count,
+                                                std::vector<float>& scratch) const {
+      auto const size = static_cast<std::size_t>(count);
+      if (from.dtype == "F32") return {reinterpret_cast<float const*>(bytes), size};
+      scratch.resize(size);
+      decode(from.dtype, bytes, std::span(scratch));
+      return scratch;
+    }
   };
 
   struct Visit {
@@ -84,7 +128,11 @@ class CheckpointReader {
             (std::min)(key->offset + entry.count, slice->offset + slice->count);
         if (begin >= end || key->slot >= match_.saved_slots(slice->tensor)) continue;
         visit.transfers.push_back({entry, begin - key->offset,
-                                   slice->part(begin - slice->offset, end - begin), key->slot});
+                                   slice->part(begin - slice->offset, end - begin), key->slot,
+                                   staging_bytes_});
+        auto const [start, stop] = visit.transfers.back().blocks();
+        constexpr std::int64_t cache_line = 64;
+        staging_bytes_ += ceil_div(stop - start, cache_line) * cache_line;
         lacking_ -= end - begin;
       }
     }
@@ -120,12 +168,43 @@ class CheckpointReader {
     }
   }
 
+  /// Each thread reads a stretch of its own from end to end, so that the system reads ahead of it.
+  void stage(Visit const& visit) const {
+    std::vector<std::pair<Transfer const*, std::int64_t>> blocks;
+    for (Transfer const& transfer : visit.transfers) {
+      for (auto [at, stop] = transfer.blocks(); at < stop; at += transfer.from.block_bytes)
+        blocks.emplace_back(&transfer, at);
+    }
+    auto const stretches = static_cast<std::size_t>(threads_);
+    in_parallel(stretches, threads_, [&](std::size_t stretch) {
+      File const file = open_shard(path_, *visit.shard);
+      std::size_t const end = blocks.size() * (stretch + 1) / stretches;
+      for (std::size_t i = blocks.size() * stretch / stretches; i < end; ++i) {
+        auto const [transfer, at] = blocks[i];
+        read_block(file, transfer->from, at, staged(*transfer, at));
+      }
+    });
+  }
+
+  void unstage(Transfer const& transfer, Restorer& restorer) const {
+    std::vector<float> scratch;
+    transfer.to.for_each_part([&](TensorSlice const& part) {
+      std::int64_t const first = transfer.first + part.offset - transfer.to.offset;
+      std::byte const* const bytes = staged(transfer, first * transfer.element_bytes());
+      restorer.write(part, transfer.slot, transfer.floats(bytes, part.count, scratch));
+    });
+  }
+
+  [[nodiscard]] std::byte* staged(Transfer const& transfer, std::int64_t byte_of_entry) const {
+    return staging_.data() + transfer.staged_at + (byte_of_entry - transfer.blocks().first);
+  }
+
   void for_each_block(std::function<void(Transfer const&, TensorSlice const&,
                                          std::byte const*)> const& take) const {
     for (Visit const& visit : visits_) {
       BlockReader reader(open_shard(path_, *visit.shard));
       for (Transfer const& transfer : visit.transfers) {
-        std::int64_t const size = stored_bits(transfer.from.dtype) / 8;
+        std::int64_t const size = transfer.element_bytes();
         std::int64_t done = 0;
         reader.read(
             transfer.from, transfer.first * size, (transfer.first + transfer.to.count) * size,
@@ -143,6 +222,9 @@ class CheckpointReader {
   std::map<std::string_view, std::vector<TensorSlice const*>> wanted_;
   std::int64_t lacking_ = 0;
   std::vector<Visit> visits_;
+  std::int64_t staging_bytes_ = 0;
+  Staging staging_;
+  int threads_ = 1;
 };
 
 }  // namespace keel::detail::disk

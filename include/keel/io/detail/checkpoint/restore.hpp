@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <mutex>
 #include <span>
 #include <vector>
 
@@ -19,11 +20,13 @@ class Restorer {
   Restorer(RunState& state, Match const& match)
       : state_(state), match_(match), saturation_(state) {}
 
-  /// `part` lies in one of the match's slices.
+  /// `part` lies in one of the match's slices. Threads may write different tensors at once.
   void write(TensorSlice const& part, int slot, std::span<float const> values) {
     if (slot != ArrayKey::weights)
       return write_array(state_, part, part.slots[static_cast<std::size_t>(slot)], values);
     write_weights(state_, part, values);
+    if (part.weights.type == DType::f32 || all_fit(part.weights.type, values)) return;
+    std::scoped_lock const lock(counting_);
     saturation_.add(part.tensor, values);
   }
 
@@ -68,6 +71,7 @@ class Restorer {
   RunState& state_;
   Match const& match_;
   Saturation saturation_;
+  std::mutex counting_;
 };
 
 }  // namespace keel::detail::disk

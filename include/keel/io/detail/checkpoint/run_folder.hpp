@@ -68,12 +68,22 @@ inline bool try_discard(Path const& folder) {
 /// can see is one rename, and only what bears this run's name is removed.
 class RunFolder {
  public:
-  RunFolder(Path folder, RunHistory& history)
+  /// `foreign` is for going on with a save that another object has begun.
+  RunFolder(Path folder, std::string run, FolderAsLeft& left, std::vector<std::string> foreign = {})
       : folder_(std::move(folder)),
-        run_(history.id),
+        run_(std::move(run)),
         stem_("save-" + to_hex(hash_of(bytes_of(run_)))),
-        left_(history.folder),
-        known_(left_.path == folder_.string()) {}
+        left_(left),
+        known_(left_.path == folder_.string()),
+        foreign_(std::move(foreign)) {}
+
+  /// A folder that the run has saved to, but has to read again.
+  [[nodiscard]] static FolderAsLeft changed_since(Path const& folder) {
+    return {.path = folder.string(), .changed_at = INT64_MIN, .last_step = INT64_MAX};
+  }
+
+  [[nodiscard]] bool known() const { return known_; }
+  [[nodiscard]] std::vector<std::string> const& foreign() const { return foreign_; }
 
   /// Removes what this run's killed saves have left, and makes the hidden folder to write into.
   [[nodiscard]] Path begin() {
@@ -90,7 +100,8 @@ class RunFolder {
       }
     }
     Path partial = partial_of(folder_ / stem_);
-    make_folder(partial);
+    // Its name need not be on the disk before `commit`, and a flush would add to the pause.
+    if (::mkdir(partial.c_str(), 0777) != 0) fail_to("create the folder", partial);
     left_.changed_at = changed_at();
     return partial;
   }
@@ -143,6 +154,13 @@ class RunFolder {
         some_of(foreign_), "; a resume takes the last one saved, of any run"));
   }
 
+  void try_remove(Path const& path) const {
+    try {
+      remove(path);
+    } catch (std::exception const&) {  // NOLINT(bugprone-empty-catch): it only takes up room.
+    }
+  }
+
  private:
   static constexpr NamePattern version_1_partials{".step-", "-save-", ".partial", 8, 1};
 
@@ -174,13 +192,6 @@ class RunFolder {
     Path const hidden = partial_of(folder_ / stem_);
     disk::commit(path, hidden);
     discard(hidden);
-  }
-
-  void try_remove(Path const& path) const {
-    try {
-      remove(path);
-    } catch (std::exception const&) {  // NOLINT(bugprone-empty-catch): it only takes up room.
-    }
   }
 
   Path folder_;

@@ -87,6 +87,10 @@ inline SavedShard write_shard(Path const& path, std::vector<Entry> entries,
 struct CheckedEntry : Entry {
   std::int64_t block_bytes = 0;
   std::vector<std::uint64_t> checksums;
+
+  [[nodiscard]] std::int64_t size_of_block(std::int64_t start) const {
+    return (std::min)(block_bytes, bytes - start);
+  }
 };
 
 /// Verifies a shard's head, and lists its entries in the order of their data.
@@ -121,6 +125,18 @@ inline std::vector<CheckedEntry> read_shard_head(File const& file, SavedShard co
   return entries;
 }
 
+/// Reads and verifies the block of an entry that begins at its byte `start`.
+inline void read_block(File const& file, CheckedEntry const& entry, std::int64_t start,
+                       std::byte* to) {
+  std::int64_t const size = entry.size_of_block(start);
+  std::span const block(to, static_cast<std::size_t>(size));
+  file.read(entry.position + start, block);
+  if (hash_of(block) != entry.checksums[static_cast<std::size_t>(start / entry.block_bytes)]) {
+    refuse_entry(file.path(), entry.name, "does not match its checksum in the ", size,
+                 " bytes from ", entry.position + start);
+  }
+}
+
 /// Reads a shard's data through one block of memory, and hands on nothing that it has not verified.
 class BlockReader {
  public:
@@ -142,12 +158,8 @@ class BlockReader {
   void fetch(CheckedEntry const& entry, std::int64_t start) {
     std::int64_t const position = entry.position + start;
     if (std::exchange(held_, -1) != position) {
-      block_.resize(static_cast<std::size_t>((std::min)(entry.block_bytes, entry.bytes - start)));
-      file_.read(position, block_);
-      if (hash_of(block_) != entry.checksums[static_cast<std::size_t>(start / entry.block_bytes)]) {
-        refuse_entry(file_.path(), entry.name, "does not match its checksum in the ", block_.size(),
-                     " bytes from ", position);
-      }
+      block_.resize(static_cast<std::size_t>(entry.size_of_block(start)));
+      read_block(file_, entry, start, block_.data());
     }
     held_ = position;
   }
