@@ -212,7 +212,7 @@ TEST_CASE("Muon, Lamb and the average resume on another number of ranks") {
   });
   for (auto const& [world, stage] : {std::pair{2, 3}, {2, 0}}) {
     CHECK((unbroken == recipe_after(world, stage, [&](RecipeRun& run) {
-             checkpoints.resume(run.engine);
+             static_cast<void>(checkpoints.resume(run.engine));
              run.train(1);
            })));
   }
@@ -226,7 +226,7 @@ TEST_CASE("Muon, Lamb and the average resume on another number of ranks") {
   CHECK((transferred[0] == unbroken));
 
   RecipeRun::State const fresh = recipe_after(2, 1, [&](RecipeRun& run) {
-    keel::resume(run.engine, folder.path(), {.weights_only = true});
+    static_cast<void>(checkpoints.resume(run.engine, {.weights_only = true}));
   });
   CHECK(same_bits(fresh[2], fresh[0]));
 }
@@ -243,7 +243,7 @@ TEST_CASE("a sharded average can be evaluated and exported, and a rollback resto
     keel::export_weights(run.engine, folder / "average.safetensors", {.average = true});
     // The snapshot from before the loan is still there.
     if (run.train(1, not_a_number()).state() != first) throw std::logic_error("no rollback");
-    keel::load_weights(run.engine, folder / "average.safetensors");
+    static_cast<void>(keel::load_weights(run.engine, folder / "average.safetensors"));
     all.push_back(run.engine.master("wide"));
     all.push_back(run.engine.average("wide"));
     return all;

@@ -48,7 +48,7 @@ struct SquaresTask {
       SquareColumns directions;
       for (std::int64_t at = chunk; at < least(chunk + chunk_size, end); at += norm_columns) {
         if (A::width > 1 && end - at >= norm_columns) {
-          for (Access<A> to{0}; to.index < norm_columns; to.index += A::width) {
+          for (Access<A> to{0}; to.index != norm_columns; to.index += A::width) {
             auto const both = local.weight_and_direction(Access<Prefetching<A>>{at + to.index});
             to.store(weights.line, Lanes<A>(both.weight.floats));
             to.store(directions.line, Lanes<A>(both.direction.floats));
@@ -65,7 +65,7 @@ struct SquaresTask {
 
  private:
   [[gnu::noinline]] void read_slowly(std::int64_t at, float* weights, float* directions) const {
-    for (Access<Scalar> to{0}; to.index < norm_columns; ++to.index) {
+    for (Access<Scalar> to{0}; to.index != norm_columns; ++to.index) {
       WeightAndDirection<Lanes<Scalar>> both{0.0F, 0.0F};
       if (at + to.index < end) both = update.weight_and_direction(Access<Scalar>{at + to.index});
       to.store(weights, both.weight);
