@@ -21,6 +21,10 @@ keel_bridge(cpu_steps peers/cpu_steps.cpp)
 keel_bridge(cpu_layers peers/cpu_layers.cpp)
 keel_bridge(cpu_casts peers/cpu_casts.cpp)
 
+if(TARGET keel::muon)
+  keel_bridge(cpu_muon peers/cpu_muon.cpp keel::muon)
+endif()
+
 if(TARGET keel::mpi)
   keel_benchmark(engine_bench cpu/engine_bench.cpp keel::mpi)
 endif()

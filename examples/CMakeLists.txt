@@ -4,6 +4,11 @@ keel_unoptimised(example_flags)
 
 keel_program(first_step first_step.cpp)
 keel_unoptimised(first_step)
+if(TARGET keel::muon)
+  keel_program(recipe recipe.cpp)
+  target_link_libraries(recipe PRIVATE keel::muon)
+  keel_unoptimised(recipe)
+endif()
 keel_program(byte_lm byte_lm/main.cpp)
 if(TARGET keel::cuda)
   keel_program(byte_lm_cuda byte_lm/main.cu)
@@ -37,6 +42,9 @@ if(NOT KEEL_BUILD_TESTS)
 endif()
 
 add_test(NAME "example: first_step" COMMAND first_step)
+if(TARGET recipe)
+  add_test(NAME "example: recipe" COMMAND recipe)
+endif()
 
 # The trainers exit with an error unless the loss falls.
 set(text "${PROJECT_SOURCE_DIR}/tests/data/english.txt")

@@ -66,6 +66,17 @@ void add_copy(keel::Fp8Copy kind, std::string const& suffix, Cpu cpu, std::int64
   });
 }
 
+/// A step with one more policy, which moves `more_bytes` for a parameter, beside AdamW's alone.
+template <std::semiregular Policy>
+void add_beside_adamw(std::string const& name, int more_bytes, Cpu cpu, std::int64_t count) {
+  bench::add("beside_adamw/" + name, [=](benchmark::State& state) {
+    Subject<Cpu, keel::Fp32State, keel::NonFinite, Policy> ours(cpu, count);
+    Subject<Cpu> other(cpu, count);
+    double const bytes = (30 + more_bytes) * static_cast<double>(count);
+    measure_steps(state, {bytes, [&] { ours.step(); }, [&] { other.step(); }}, ours, other);
+  });
+}
+
 struct Model {
   Cpu cpu;
   std::int64_t count;
@@ -139,6 +150,8 @@ int main(int argc, char** argv) {
       if (!std::same_as<State, keel::Fp32State>) add_beside_fp32(name + suffix, policy, cpu, count);
     });
     for (keel::Fp8Copy const kind : bench::copy_kinds) add_copy(kind, suffix, cpu, count);
+    add_beside_adamw<keel::Lamb>("lamb" + suffix, 14, cpu, count);
+    add_beside_adamw<keel::WeightAverage>("average" + suffix, 8, cpu, count);
     if (is_supported(keel::Isa::avx512)) {
       add_steps("avx2_beside_avx512" + suffix, {{threads, keel::Isa::avx2}, count},
                 {{threads, keel::Isa::avx512}, count});

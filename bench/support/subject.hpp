@@ -12,9 +12,10 @@
 
 namespace bench {
 
-/// bf16 tensors of equal size, end to end, under AdamW with scaling and clipping.
+/// bf16 tensors of equal size, end to end, with scaling and clipping. The rule is AdamW unless
+/// `More` has another.
 template <keel::Backend B, keel::StatePolicy State = keel::Fp32State,
-          keel::OverflowDetector Detector = keel::NonFinite, std::same_as<keel::Fp8>... Fp8>
+          keel::OverflowDetector Detector = keel::NonFinite, std::semiregular... More>
 class Subject {
  public:
   Subject(B backend, std::int64_t count, std::int64_t tensors = 1, State state = {},
@@ -94,9 +95,7 @@ class Subject {
   std::int64_t count_;
   Buffer weights_;
   Buffer grads_;
-  keel::Optimizer<B, bfloat16, keel::AdamW, keel::DynamicScale, keel::ClipNorm, Detector, State,
-                  Fp8...>
-      opt_;
+  keel::Optimizer<B, bfloat16, keel::DynamicScale, keel::ClipNorm, Detector, State, More...> opt_;
   Arrays<State> arrays_ = arrays_of<State>(opt_, weights(), grads(), count_);
 };
 
