@@ -14,6 +14,9 @@ HELD_COLUMNS = 8192
 KERNELS = {
     "masked_softmax": (2 + 1, 2, 0, 0),
     "masked_softmax_backward": (2 + 2 + 1, 2, 0, 0),
+    # These read the half of each row that they keep, and no flags.
+    "documents": (2 / 2, 2, 0, 0),
+    "window_backward": ((2 + 2) / 2, 2, 0, 0),
     "layer_norm": (4, 2, 4, 0),
     "layer_norm_backward": (4 + 2, 4, 2, 2),
     "rms_norm": (2, 2, 2, 0),
@@ -21,6 +24,7 @@ KERNELS = {
     "log_softmax": (2, 4, 0, 0),
     "log_softmax_backward": (4 + 4, 4, 0, 0),
     "cross_entropy": (2, 2, 0, 0),
+    "z_loss": (2, 2, 0, 0),
 }
 
 

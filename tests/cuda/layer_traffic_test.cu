@@ -25,6 +25,7 @@ struct LayerCalls {
   Array<float> losses = output(rows);
   Array<float> scale = array_of({128});
   Counts targets{std::vector<int>(static_cast<std::size_t>(rows), 1)};
+  Counts offsets{{0, static_cast<int>(cols / 2), static_cast<int>(cols)}};
   Words<std::uint8_t> flags{std::vector<std::uint8_t>(static_cast<std::size_t>(rows * cols), 1)};
   Words<keel::CrossEntropyResult> result{std::vector<keel::CrossEntropyResult>(1)};
 
@@ -38,6 +39,13 @@ struct LayerCalls {
     Backend const b = backend();
     keel::AttentionShape const scores{1, 1, rows, cols};
     Mask const mask = Mask::keep(flags.data(), scores);
+    // Each leaves a query half of the keys.
+    Mask const documents = Mask::documents(offsets.span());
+    Mask const window = Mask::sliding_window(cols / 2);
+    range("documents", [&] { keel::masked_softmax(b, y.data(), x.data(), scores, documents, 1); });
+    range("window_backward", [&] {
+      keel::masked_softmax_backward(b, dx.data(), x.data(), y.data(), scores, window, 1);
+    });
     range("masked_softmax", [&] { keel::masked_softmax(b, y.data(), x.data(), scores, mask, 1); });
     range("masked_softmax_backward", [&] {
       keel::masked_softmax_backward(b, dx.data(), x.data(), y.data(), scores, mask, 1);
@@ -59,6 +67,10 @@ struct LayerCalls {
     range("log_softmax", [&] { keel::log_softmax(b, wide.data(), bx.data(), {rows, cols}); });
     range("log_softmax_backward", [&] {
       keel::log_softmax_backward(b, wide.data(), residual.data(), wide.data(), {rows, cols});
+    });
+    range("z_loss", [&] {
+      keel::cross_entropy_async(b, result.data(), dx.data(), x.data(), targets.data(), {rows, cols},
+                                {.row_losses = losses.data(), .z_loss = 1e-4});
     });
     range("cross_entropy", [&] {
       keel::cross_entropy_async(
@@ -107,6 +119,13 @@ TEST_CASE("layer kernels refuse a mask in host memory") {
                              1);
       },
       {"left padding", "host memory"});
+  std::vector const offsets{0, 4};
+  check_refused(
+      [&] {
+        keel::masked_softmax(backend(), x.data(), x.data(), {1, 1, 1, 4}, Mask::documents(offsets),
+                             1);
+      },
+      {"document offsets", "host memory"});
 }
 
 }  // namespace test

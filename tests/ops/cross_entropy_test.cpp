@@ -148,6 +148,90 @@ TEST_CASE("cross-entropy writes scaled fp16 gradients over padded logits at any 
   }
 }
 
+TEST_CASE("z-loss of two equal logits has its known loss and gradient") {
+  auto const x = array_of({0, 0});
+  auto const result = keel::cross_entropy(backend(), x.data(), x.data(), Counts({0}).data(), {1, 2},
+                                          {.z_loss = 0.1});
+  check_near(result.loss, 0.7412, 0, 5e-5);
+  check_near(reals(x)[0], -0.4307, 0, 5e-5);
+  check_near(reals(x)[1], 0.5693, 0, 5e-5);
+}
+
+TEMPLATE_TEST_CASE("z-loss combines with every option at any width", "", float, half) {
+  constexpr double z = 0x1p-6;
+  Reals const weights{0.5, 7, 2};
+  int turn = 0;
+  for (std::int64_t const classes : row_widths()) {
+    keel::LogitShape const shape{3, classes, classes + (classes % 2) * 5};
+    double const smoothing = ++turn % 2 == 0 ? 0.125 : 0;
+    bool const mean = turn % 3 != 0;
+    std::vector const chosen{static_cast<int>(classes - 1), -7, static_cast<int>(classes / 3)};
+    // The ignored row is all NaN, and the last lies so low that log Z is negative.
+    Reals x = padded_logits<TestType>(shape, 4);
+    std::fill_n(x.begin() + shape.padded_classes, classes, not_a_number());
+    for (double& logit : std::span(x).last(x.size() / 3)) {
+      logit = static_cast<TestType>(logit - 24);
+    }
+    Reals dx(x.size());
+    Reals losses(3);
+    Reals penalties(3);
+    for (std::size_t const row : {0U, 2U}) {
+      std::size_t const first = row * x.size() / 3;
+      Reals const logs = plain_log_softmax(slice(x, static_cast<std::int64_t>(first), classes));
+      double const log_z = x[first] - logs[0];
+      losses[row] = penalties[row] = z * log_z * log_z;
+      for (std::size_t i = 0; i < logs.size(); ++i) {
+        double const wanted = smoothing / static_cast<double>(classes) +
+                              (static_cast<int>(i) == chosen[row] ? 1 - smoothing : 0);
+        losses[row] -= wanted * logs[i];
+        dx[first + i] =
+            (std::exp(logs[i]) * (1 + 2 * z * log_z) - wanted) * weights[row] * (mean ? 128 : 256);
+      }
+    }
+    Counts const targets(chosen);
+    auto const scale = array_of({256});
+    auto const scales = array_of(weights);
+    for (Backend const& path : paths()) {
+      INFO(describe(path) << ", " << classes << " classes");
+      auto const logits = array_of<TestType>(x);
+      auto const row_losses = output(3);
+      auto const row_penalties = output(3);
+      keel::CrossEntropyOptions const options{
+          .loss_scale = scale.data(),
+          .ignore_index = -7,
+          .label_smoothing = smoothing,
+          .reduction = mean ? keel::LossReduction::mean : keel::LossReduction::sum,
+          .row_losses = row_losses.data(),
+          .row_scales = scales.data(),
+          .z_loss = z,
+          .row_z_losses = row_penalties.data()};
+      float const alone =
+          keel::cross_entropy(path, logits.data(), targets.data(), shape, options).loss;
+      auto const result =
+          keel::cross_entropy(path, logits.data(), logits.data(), targets.data(), shape, options);
+      CHECK((result.tokens == 2 && result.loss == alone));
+      check_close({result.loss}, {(losses[0] + losses[2]) / (mean ? 2 : 1)}, 0.25);
+      check_close(reals(row_losses), losses, 0.25);
+      check_close(reals(row_penalties), penalties, z);
+      check_close<TestType>(reals(logits), dx, 512 / static_cast<double>(classes));
+    }
+  }
+}
+
+TEST_CASE("a z-loss that overflows shows in the loss, and none is computed unasked") {
+  auto const x = array_of({3e38, 0});
+  auto const penalty = output(1);
+  Counts const target({0});
+  auto const loss = [&](double z) {
+    return keel::cross_entropy(backend(), x.data(), target.data(), {1, 2},
+                               {.z_loss = z, .row_z_losses = penalty.data()})
+        .loss;
+  };
+  CHECK(loss(1e-4) == infinity());
+  CHECK(loss(0) == 0);
+  CHECK(reals(penalty) == Reals{0});
+}
+
 TEST_CASE("log-softmax and cross-entropy have the gradients of their forward passes") {
   keel::LogitShape const shape{2, 6};
   Reals const x = noise(12, 1, 2);
@@ -163,13 +247,15 @@ TEST_CASE("log-softmax and cross-entropy have the gradients of their forward pas
   check_differences(x, reals(dx), forward);
 
   Counts const targets({4, 0});
-  auto const loss = [&](Reals const& at) {
-    return keel::cross_entropy(backend(), dx.data(), array_of(at).data(), targets.data(), shape,
-                               {.label_smoothing = 0.2})
-        .loss;
-  };
-  loss(x);
-  check_differences(x, reals(dx), loss);
+  for (double const z : {0.0, 0.1}) {
+    auto const loss = [&](Reals const& at) {
+      return keel::cross_entropy(backend(), dx.data(), array_of(at).data(), targets.data(), shape,
+                                 {.label_smoothing = 0.2, .z_loss = z})
+          .loss;
+    };
+    loss(x);
+    check_differences(x, reals(dx), loss);
+  }
 }
 
 TEST_CASE("a target out of range is reported") {
@@ -189,6 +275,11 @@ TEST_CASE("a target out of range is reported") {
   check_refused([&] { return run({1, 0}); }, {"classes", "is 0"});
   check_refused([&] { return run({1, 3}, {.label_smoothing = 1.5}); }, {"label_smoothing", "1.5"});
   check_refused([&] { return run({1, 3}, {.loss_scale = -2}); }, {"loss_scale", "-2"});
+  check_refused([&] { return run({1, 3}, {.z_loss = -0.5}); }, {"z_loss", "-0.5"});
+  check_refused([&] { return run({1, 3}, {.z_loss = not_a_number()}); }, {"z_loss", "nan"});
+  check_refused([&] { return run({1, 3}, {.z_loss = 1e39}); }, {"z_loss", "1e+39"});
+  check_refused([&] { return run({1, 3}, {.row_z_losses = x.data()}); },
+                {"row_z_losses", "overlaps"});
   CHECK(run({0, 3}).loss == 0);
 
   Words const result{std::vector<keel::CrossEntropyResult>(1)};

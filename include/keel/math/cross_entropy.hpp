@@ -87,6 +87,16 @@ struct GradientFactor {
   }
 };
 
+/// A row's penalty of `coefficient` * (log Z)^2, where Z is the sum of its exponentials.
+struct ZLoss {
+  float coefficient;
+  float* penalties;  ///< May be null.
+
+  KEEL_HD KEEL_INLINE void record(std::int64_t row, float penalty) const {
+    if (penalties != nullptr) penalties[row] = penalty;
+  }
+};
+
 template <Element DX, Element X>
 struct CrossEntropy {
   static constexpr Teams teams = Teams::by_width;
@@ -98,6 +108,7 @@ struct CrossEntropy {
   int stride;
   float smoothing;
   GradientFactor factor;
+  ZLoss z_loss;
 
   KEEL_DETAIL_ANY_SPACE
   template <RowTeam Team>
@@ -105,7 +116,11 @@ struct CrossEntropy {
     std::int64_t const target = targets[row];
     if (target == targets.ignored || targets.is_bad(target)) {
       if (dx != nullptr) whole.over(0, 0).write(dx + row * stride, stride, 0.0F, Constant{0});
-      whole.once([&] { losses[row] = target == targets.ignored ? 0.0F : quiet_nan(); });
+      whole.once([&] {
+        float const loss = target == targets.ignored ? 0.0F : quiet_nan();
+        losses[row] = loss;
+        z_loss.record(row, loss);
+      });
       return;
     }
     Team team = whole.over(0, targets.classes);
@@ -135,7 +150,15 @@ struct CrossEntropy {
             .lane[0];
 
     float const scale = dx != nullptr ? factor.of_row(row) : 0.0F;
-    float const share = math::div(1.0F, total);
+    float share = math::div(1.0F, total);
+    float penalty = 0;
+    if (z_loss.coefficient > 0) {
+      // Its gradient is a multiple of the softmax, so the pass below needs nothing more.
+      float const log_z = math::add(top, logarithm(total));
+      float const half_slope = math::mul(z_loss.coefficient, log_z);
+      penalty = math::mul(half_slope, log_z);
+      share = math::fma(math::add(half_slope, half_slope), share, share);
+    }
     float const floor = math::mul(smoothing, per_class);
     if (dx != nullptr) {
       team.write(dx + row * stride, stride, 0.0F, [&](auto at) KEEL_DETAIL_INLINED {
@@ -144,7 +167,9 @@ struct CrossEntropy {
     }
     team.once([&] {
       float const gap = settled(Lanes<Scalar>(chosen) - top).floats.lane[0];
-      losses[row] = math::add(math::fma(-smoothing, mean_lead, -gap), logarithm(total));
+      float const loss = math::add(math::fma(-smoothing, mean_lead, -gap), logarithm(total));
+      losses[row] = z_loss.coefficient > 0 ? math::add(loss, penalty) : loss;
+      z_loss.record(row, penalty);
       if (dx == nullptr) return;
       float const wanted = math::add(math::sub(1.0F, smoothing), floor);
       store_element(dx + row * stride + target,

@@ -21,6 +21,10 @@ struct CrossEntropyOptions {
   LossReduction reduction = LossReduction::mean;
   float* row_losses = nullptr;        ///< Receives each row's loss. Without it a call allocates.
   float const* row_scales = nullptr;  ///< Multiplies each row's gradient, if given.
+  /// Adds this times the square of log(sum(exp(logits))) to each row's loss, and to its gradient
+  /// what follows from that. It keeps the logits from drifting; PaLM uses 1e-4.
+  double z_loss = 0;
+  float* row_z_losses = nullptr;  ///< Receives the part of each row's loss that `z_loss` adds.
 };
 
 /// The type of a target: a signed integer of 32 or 64 bits.
@@ -44,6 +48,15 @@ GradientFactor checked_factor(LayerCall<B>& call, CrossEntropyOptions const& opt
   return factor;
 }
 
+template <LayerBackend B>
+ZLoss checked_z_loss(LayerCall<B>& call, CrossEntropyOptions const& options, std::int64_t rows) {
+  double const z = options.z_loss;
+  check_setting("cross_entropy's z_loss", z, z == 0 || is_positive_float(z),
+                "0, or positive and within fp32's normal range");
+  if (options.row_z_losses != nullptr) call.writes("row_z_losses", options.row_z_losses, rows);
+  return {static_cast<float>(z), options.row_z_losses};
+}
+
 template <LayerBackend B, Element DX, Element X, ClassIndex Index>
 void run_cross_entropy(B backend, CrossEntropyResult* result, bool with_gradient, DX* dlogits,
                        X const* logits, Index const* targets, LogitShape shape,
@@ -63,6 +76,7 @@ void run_cross_entropy(B backend, CrossEntropyResult* result, bool with_gradient
     call.reads("logits", logits, count);
   }
   GradientFactor const factor = checked_factor(call, options, shape.rows, result);
+  ZLoss const z_loss = checked_z_loss(call, options, shape.rows);
   bool const lent = options.row_losses != nullptr;
   if (lent) call.writes("row_losses", options.row_losses, shape.rows);
   Buffer<B> const scratch(call.device(),
@@ -76,7 +90,7 @@ void run_cross_entropy(B backend, CrossEntropyResult* result, bool with_gradient
   call.run(CountTargets{result, classes, rows}, {.items = 1, .width = rows});
   call.run(CrossEntropy<Native<DX>, Native<X>>{losses, native(dlogits), native(logits), classes,
                                                static_cast<int>(shape.padded_classes),
-                                               static_cast<float>(smoothing), factor},
+                                               static_cast<float>(smoothing), factor, z_loss},
            {.items = rows, .width = shape.padded_classes, .keeps = true});
   call.run(SumLosses{result, losses, rows, options.reduction == LossReduction::mean},
            {.items = 1, .width = rows});

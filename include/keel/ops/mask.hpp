@@ -3,6 +3,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -40,6 +41,31 @@ class Mask {
     return mask;
   }
 
+  /// A query sees the last `size` keys, counting its own, and the `ahead` keys that follow it.
+  /// With none ahead it is causal.
+  /// @throws std::invalid_argument if `size` is less than 1, or `ahead` is negative.
+  [[nodiscard]] static Mask sliding_window(std::int64_t size, std::int64_t ahead = 0) {
+    detail::check_at_least("a sliding window's size", size, 1);
+    detail::check_at_least("a sliding window's keys ahead", ahead, 0);
+    auto const capped = [](std::int64_t keys) {
+      return static_cast<int>(detail::least(keys, std::int64_t{detail::Reach::unlimited}));
+    };
+    Mask mask;
+    mask.window_ = detail::Reach{capped(size - 1), capped(ahead)};
+    return mask;
+  }
+
+  /// A query sees its own document, in both directions unless `causal` is added.
+  ///
+  /// Document d holds the positions from `offsets[d]` up to `offsets[d + 1]`, counting through all
+  /// samples and their padding. So the offsets run from 0 to batch * keys and never fall. A
+  /// document may be empty, and one that crosses the end of a sample is cut in two there.
+  [[nodiscard]] static Mask documents(std::span<std::int32_t const> offsets) {
+    Mask mask;
+    mask.documents_ = offsets;
+    return mask;
+  }
+
   /// Excludes the first `counts[b]` keys of sample b.
   [[nodiscard]] static Mask left_padding(std::span<std::int32_t const> counts) {
     Mask mask;
@@ -68,6 +94,12 @@ class Mask {
   /// @throws std::invalid_argument if both have an array of the same kind.
   [[nodiscard]] friend Mask operator&(Mask a, Mask const& b) {
     a.causal_ = a.causal_ || b.causal_;
+    if (b.window_) {
+      detail::Reach const own = a.window_.value_or(detail::Reach{});
+      a.window_ = detail::Reach{detail::least(own.behind, b.window_->behind),
+                                detail::least(own.ahead, b.window_->ahead)};
+    }
+    take(a.documents_, b.documents_, "documents");
     take(a.left_, b.left_, "left_padding");
     take(a.right_, b.right_, "right_padding");
     take(a.flags_, b.flags_, "keep");
@@ -92,6 +124,8 @@ class Mask {
   }
 
   bool causal_ = false;
+  std::optional<detail::Reach> window_;
+  Counts documents_;
   Counts left_;
   Counts right_;
   std::optional<Flags> flags_;
@@ -107,14 +141,21 @@ struct MaskCheck {
   /// Holds a mask against a shape that `call` has counted, and declares its arrays.
   template <LayerBackend B>
   static KeyMask fit(LayerCall<B>& call, Mask const& mask, AttentionShape shape) {
-    if (mask.causal_ && shape.queries > shape.keys) {
-      refuse(call.function(), "'s mask is causal, but there are ", shape.queries,
+    bool const local = mask.window_ || mask.documents_;
+    if ((mask.causal_ || local) && shape.queries > shape.keys) {
+      char const* const kind = mask.causal_   ? "is causal"
+                               : mask.window_ ? "has a window"
+                                              : "has documents";
+      refuse(call.function(), "'s mask ", kind, ", but there are ", shape.queries,
              " queries for only ", shape.keys, " keys");
     }
     KeyMask fitted{.heads = shape.heads,
                    .queries = shape.queries,
                    .keys = static_cast<int>(shape.keys),
                    .causal = mask.causal_,
+                   .local = local,
+                   .window = mask.window_.value_or(Reach{}),
+                   .documents = documents(call, mask.documents_, shape),
                    .left = counts(call, "left padding", mask.left_, shape.batch),
                    .right = counts(call, "right padding", mask.right_, shape.batch)};
     if (!mask.flags_) return fitted;
@@ -155,6 +196,37 @@ struct MaskCheck {
       }
     }
     return given->data();
+  }
+
+  template <LayerBackend B>
+  static DocumentOffsets documents(LayerCall<B>& call, Mask::Counts const& given,
+                                   AttentionShape shape) {
+    if (!given) return {};
+    std::span<std::int32_t const> const offsets = *given;
+    std::int64_t const tokens = call.count({shape.batch, shape.keys});
+    std::int64_t const count = std::ssize(offsets) - 1;
+    if (greatest(tokens, count) > std::numeric_limits<std::int32_t>::max()) {
+      refuse(call.function(), " takes fewer than 2^31 packed tokens and documents, not ", tokens,
+             " and ", count);
+    }
+    auto const refuse_ends = [&](auto const&... found) {
+      refuse(call.function(), "'s document offsets must run from 0 to batch * keys, which is ",
+             tokens, ", but ", found...);
+    };
+    if (count < (tokens > 0 ? 1 : 0)) refuse_ends("their number is ", offsets.size());
+    call.check().uses("document offsets", offsets.data(), count + 1, sizeof(std::int32_t), false);
+    if constexpr (RowLoop<B>::on_host) {  // As for the counts.
+      if (offsets.front() != 0 || offsets.back() != tokens) {
+        refuse_ends("run from ", offsets.front(), " to ", offsets.back());
+      }
+      for (std::size_t i = 1; i < offsets.size(); ++i) {
+        if (offsets[i] < offsets[i - 1]) {
+          refuse(call.function(), "'s document offsets fall from ", offsets[i - 1], " to ",
+                 offsets[i], " at index ", i);
+        }
+      }
+    }
+    return {offsets.data(), static_cast<int>(count), static_cast<int>(tokens)};
   }
 };
 

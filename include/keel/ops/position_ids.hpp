@@ -7,11 +7,11 @@
 
 namespace keel {
 
-/// Gives each query the number of kept keys before it, and each padded query 0. `positions` has the
-/// shape {batch, queries}. On CUDA it only enqueues.
+/// Gives each query the number of kept keys before it in its document, and each padded query 0.
+/// `positions` has the shape {batch, queries}. On CUDA it only enqueues.
 ///
-/// It takes the shape and mask that attention takes, so the two cannot disagree. Heads and
-/// causality play no part, and a `Mask::keep` must be the same for all heads and queries.
+/// It takes the shape and mask that attention takes, so the two cannot disagree. Heads, windows
+/// and causality play no part, and a `Mask::keep` must be the same for all heads and queries.
 /// @throws std::invalid_argument for a bad array, a mask that does not fit, or more queries than
 /// keys.
 template <detail::LayerBackend B>
@@ -26,9 +26,10 @@ void position_ids(B backend, std::int32_t* positions, AttentionShape shape, Mask
   }
   if (count == 0) return;
   call.check().uses("positions", positions, count, sizeof(std::int32_t), true);
-  call.run(
-      PositionIds{positions, MaskCheck::fit(call, mask, padding), static_cast<int>(shape.queries)},
-      {.items = shape.batch, .width = shape.keys});
+  KeyMask fitted = MaskCheck::fit(call, mask, padding);
+  fitted.local = false;  // The one row stands for all of a sample's queries.
+  call.run(PositionIds{positions, fitted, static_cast<int>(shape.queries)},
+           {.items = shape.batch, .width = shape.keys});
 }
 
 }  // namespace keel

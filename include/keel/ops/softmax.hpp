@@ -11,7 +11,8 @@ namespace keel {
 /// y = softmax(scale * x) over the keys that `mask` keeps, and 0 at the others, whatever x holds
 /// there. A row with nothing kept is all 0. `y` may be `x`.
 ///
-/// A row's bits depend neither on its leading or trailing padding nor on other rows.
+/// A row's bits depend neither on what is excluded before or after its kept keys nor on other rows.
+/// So a padded or packed document has the bits of its own run.
 /// @throws std::invalid_argument for a bad array, a mask that does not fit `shape`, or a `scale`
 /// that is not a positive, normal float.
 template <detail::LayerBackend B, Element Y, Element X>

@@ -24,9 +24,11 @@ Native<T> const* native(T const* data) {
   return reinterpret_cast<Native<T> const*>(data);
 }
 
+inline bool is_positive_float(double value) { return value >= 0x1p-126 && value <= 0x1.fffffep127; }
+
 /// A setting that must be a positive, normal float.
 inline float positive_float(std::string_view function, std::string_view name, double value) {
-  check_setting(concat(function, "'s ", name), value, value >= 0x1p-126 && value <= 0x1.fffffep127,
+  check_setting(concat(function, "'s ", name), value, is_positive_float(value),
                 "positive and within fp32's normal range");
   return static_cast<float>(value);
 }

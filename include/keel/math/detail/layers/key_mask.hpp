@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include <keel/math/detail/layers/rows.hpp>
+#include <keel/math/detail/layers/documents.hpp>
 
 namespace keel::detail {
 
@@ -17,7 +17,15 @@ struct KeptKeys {
   int begin;
   int end;
   std::uint8_t const* flags;
-  bool valid;  ///< False, with nothing kept, if a padding count is negative.
+  bool valid;  ///< False, with nothing kept, if a padding count or an offset is wrong.
+};
+
+/// The most keys that a query may see on each side of its own.
+struct Reach {
+  static constexpr int unlimited = max_columns - 1;
+
+  int behind = unlimited;
+  int ahead = unlimited;
 };
 
 /// A `Mask` that has been checked against a shape.
@@ -26,6 +34,9 @@ struct KeyMask {
   std::int64_t queries = 1;
   int keys = 0;
   bool causal = false;
+  bool local = false;  ///< Whether there is a `window` or `documents`.
+  Reach window = {};
+  DocumentOffsets documents = {};
   std::int32_t const* left = nullptr;
   std::int32_t const* right = nullptr;
   std::uint8_t const* flags = nullptr;
@@ -41,10 +52,18 @@ struct KeyMask {
     int const trailing = right != nullptr ? right[sample] : 0;
     if (leading < 0 || trailing < 0) return {0, 0, nullptr, false};
     int const future = causal ? static_cast<int>(queries - 1 - query) : 0;
-    int const end = greatest(keys - greatest(trailing, future), 0);
+    int begin = leading;
+    int end = greatest(keys - greatest(trailing, future), 0);
+    if (local) {
+      int const own = keys - static_cast<int>(queries - query);
+      Document const document = documents.around(sample, own, keys);
+      if (!document.valid) return {0, 0, nullptr, false};
+      begin = greatest(begin, greatest(document.begin, own - window.behind));
+      end = least(end, least(document.end, own + 1 + window.ahead));
+    }
     std::int64_t const offset =
         sample * batch_stride + (matrix - sample * heads) * head_stride + query * query_stride;
-    return {least(leading, end), end, flags != nullptr ? flags + offset : nullptr, true};
+    return {least(begin, end), end, flags != nullptr ? flags + offset : nullptr, true};
   }
 };
 

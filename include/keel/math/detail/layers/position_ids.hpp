@@ -6,12 +6,12 @@
 
 namespace keel::detail {
 
-/// Numbers the kept keys of each sample, and stores the numbers of the last `queries` keys.
+/// Numbers the kept keys of each document, and stores the numbers of the last `queries` keys.
 struct PositionIds {
   static constexpr Teams teams = Teams::blocks;
 
   std::int32_t* positions;
-  KeyMask mask;  ///< With one row a sample.
+  KeyMask mask;  ///< With one row a sample, and not `local`.
   int queries;
 
   KEEL_DETAIL_ANY_SPACE
@@ -20,12 +20,17 @@ struct PositionIds {
     KeptKeys const kept = mask.of_row(sample);
     int const first = mask.keys - queries;
     std::int32_t* const row = positions + sample * queries;
-    auto const is_kept = [&](int key) {
-      return key >= kept.begin && key < kept.end && (kept.flags == nullptr || kept.flags[key] != 0);
-    };
-    team.over(0, mask.keys).number(is_kept, [&](int key, int rank) {
-      if (key >= first) row[key - first] = greatest(rank, 0);
-    });
+    for (int next = first; next < mask.keys;) {
+      Document const document = mask.documents.around(sample, next, mask.keys);
+      auto const is_kept = [&](int key) {
+        return document.valid && key >= kept.begin && key < kept.end &&
+               (kept.flags == nullptr || kept.flags[key] != 0);
+      };
+      team.over(document.begin, document.end).number(is_kept, [&](int key, int rank) {
+        if (key >= first) row[key - first] = greatest(rank, 0);
+      });
+      next = document.end;
+    }
   }
 };
 
