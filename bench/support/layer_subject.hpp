@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -69,6 +70,7 @@ class LayerSubject {
       keel::cross_entropy_async(backend_, result_, out_, x_, targets_, {rows, classes, padded},
                                 {.row_losses = losses_});
     });
+    compare_options(suffix, timer);
   }
 
  private:
@@ -76,6 +78,48 @@ class LayerSubject {
   static constexpr std::int64_t width = 768;
   static constexpr std::int64_t classes = 50257;
   static constexpr std::int64_t padded = 50304;
+
+  /// Each compact mask beside its dense form, and z-loss beside the plain loss.
+  void compare_options(std::string const& suffix, Timer timer) {
+    keel::AttentionShape const shape{1, count_ / (keys * keys), keys, keys};
+    auto const add = [&](std::string const& name, keel::Mask const& mask,
+                         std::function<bool(std::int64_t, std::int64_t)> const& keeps) {
+      std::vector<std::uint8_t> flags;
+      for (std::int64_t i = 0; i < keys * keys; ++i)
+        flags.push_back(keeps(i / keys, i % keys) ? 1 : 0);
+      auto const attend = [=, this](keel::Mask const& by) -> Work {
+        return [=, this] { keel::masked_softmax(backend_, out_, x_, shape, by, 0.125); };
+      };
+      compare(name + "_beside_dense" + suffix, static_cast<double>(count_ * 4), timer, attend(mask),
+              attend(keel::Mask::keep(copy_of(flags).data(), {1, 1, keys, keys})));
+    };
+    constexpr int length = 256;
+    add("documents",
+        keel::Mask::causal() &
+            keel::Mask::documents(copy_of<std::int32_t>({0, length, 2 * length, 3 * length, keys})),
+        [](std::int64_t query, std::int64_t key) {
+          return key <= query && key / length == query / length;
+        });
+    add("sliding_window", keel::Mask::sliding_window(length),
+        [](std::int64_t query, std::int64_t key) { return key <= query && key > query - length; });
+
+    auto const loss = [this](double z) -> Work {
+      return [=, this] {
+        keel::cross_entropy_async(backend_, result_, out_, x_, targets_,
+                                  {count_ / padded, classes, padded},
+                                  {.row_losses = losses_, .z_loss = z});
+      };
+    };
+    compare("z_loss_beside_none" + suffix, static_cast<double>(count_ * 4), timer, loss(1e-4),
+            loss(0));
+  }
+
+  template <std::copyable T>
+  std::span<T const> copy_of(std::vector<T> const& values) {
+    T* const data = zeros<T>(std::ssize(values));
+    device_.upload(data, values.data(), values.size() * sizeof(T));
+    return {data, values.size()};
+  }
 
   template <std::copyable T>
   T* zeros(std::int64_t count) {
