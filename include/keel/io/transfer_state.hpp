@@ -50,7 +50,7 @@ inline LoadedCheckpoint transfer(RunState& from, RunState& to, LoadOptions const
           std::int64_t const begin = (std::max)(block.offset, slice.offset);
           std::int64_t const end =
               (std::min)(block.offset + block.count, slice.offset + slice.count);
-          if (begin >= end || block.slot >= match->saved_slots(slice.tensor)) continue;
+          if (begin >= end || !match->loads(slice.tensor, static_cast<int>(block.slot))) continue;
           restorer.write(slice.part(begin - slice.offset, end - begin),
                          static_cast<int>(block.slot),
                          values.subspan(static_cast<std::size_t>(begin - block.offset),

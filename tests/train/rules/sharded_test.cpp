@@ -163,7 +163,7 @@ TEST_CASE("an engine's tensor pass is an optimizer's") {
     CHECK((result == RecipeRun::State{{}, opt.master("0"), model.tensors[1].weights.floats()}));
 }
 
-TEST_CASE("each matrix has one owner, and the owners' work is even") {
+TEST_CASE("each matrix has one owner, and owners' work differs by at most one matrix") {
   keel::Parameters<bfloat16> params;
   for (int layer = 0; layer < 12; ++layer) {
     for (keel::Shape const& shape : {keel::Shape{768, 2304}, {768, 768}, {768, 3072}, {3072, 768}})
@@ -183,7 +183,7 @@ TEST_CASE("each matrix has one owner, and the owners' work is even") {
           static_cast<double>(list.all()[job.tensor].count);
     });
     CHECK(owners == std::vector<int>(48, 1));
-    CHECK(std::ranges::max(work) <= 1.05 * static_cast<double>(params.elements()) / world);
+    CHECK(std::ranges::max(work) - std::ranges::min(work) <= 768 * 3072);
   }
 }
 

@@ -22,7 +22,7 @@ inline SavedModel describe_model(RunState& state) {
     model.tensors.push_back(
         {std::move(names), tensor.shape, name_of(tensor.weight_type), state.slots_of(index),
          steps[index], state.rule_kind(index) != state.rule_kind() ? state.rule_kind(index) : "",
-         state.settings_of(index), state.is_held(index)});
+         state.settings_of(index), state.is_held(index), state.averages(index)});
   }
   if (state.ranks_differ()) model.settings = lines_of(state.settings());
   model.scale_histories = state.scale_histories();

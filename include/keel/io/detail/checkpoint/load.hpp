@@ -28,7 +28,7 @@ class CheckpointReader {
       : state_(state), path_(std::move(path)), match_(match) {
     for (TensorSlice const& slice : match_.slices) {
       wanted_[match.sources[slice.tensor].saved->names[0]].push_back(&slice);
-      lacking_ += slice.count * (1 + match_.saved_slots(slice.tensor));
+      match_.for_each_loaded(slice.tensor, [&](int /*slot*/) { lacking_ += slice.count; });
     }
     // Under the layout that saved it, the first shard tried is the only one with any of this part.
     std::int64_t const shards = std::ssize(match.model->shards);
@@ -126,7 +126,7 @@ class CheckpointReader {
         std::int64_t const begin = (std::max)(key->offset, slice->offset);
         std::int64_t const end =
             (std::min)(key->offset + entry.count, slice->offset + slice->count);
-        if (begin >= end || key->slot >= match_.saved_slots(slice->tensor)) continue;
+        if (begin >= end || !match_.loads(slice->tensor, key->slot)) continue;
         visit.transfers.push_back({entry, begin - key->offset,
                                    slice->part(begin - slice->offset, end - begin), key->slot,
                                    staging_bytes_});
@@ -153,10 +153,8 @@ class CheckpointReader {
       edges[{slice.tensor, slot, slice.offset}] += sign;
       edges[{slice.tensor, slot, slice.offset + slice.count}] -= sign;
     };
-    for (TensorSlice const& slice : match_.slices) {
-      for (int slot = ArrayKey::weights; slot < match_.saved_slots(slice.tensor); ++slot)
-        add(slice, slot, -1);
-    }
+    for (TensorSlice const& slice : match_.slices)
+      match_.for_each_loaded(slice.tensor, [&](int slot) { add(slice, slot, -1); });
     for (Visit const& visit : visits_) {
       for (Transfer const& transfer : visit.transfers) add(transfer.to, transfer.slot, 1);
     }

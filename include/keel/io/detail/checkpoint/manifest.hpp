@@ -51,6 +51,7 @@ struct SavedTensor {
   std::string rule = {};   ///< What the slots mean, if not what the counter "rule.kind" says.
   Counters settings = {};  ///< As `RunState::settings_of` gives them.
   bool held = false;
+  bool average = false;
 };
 
 struct SavedShard {
@@ -105,6 +106,7 @@ inline Json to_json(SavedModel const& model) {
     if (!tensor.rule.empty()) tensors.back()["rule"] = tensor.rule;
     tensors.back()["settings"] = tensor.settings;
     if (tensor.held) tensors.back()["held"] = true;
+    if (tensor.average) tensors.back()["average"] = true;
   }
   Json shards = Json::array();
   for (SavedShard const& shard : model.shards) {
@@ -142,6 +144,7 @@ inline SavedTensor tensor_from(JsonView const& tensor) {
   if (tensor.has("rule")) saved.rule = tensor["rule"].text();
   if (tensor.has("settings")) saved.settings = texts_by_name(tensor["settings"]);
   saved.held = tensor.has("held") && tensor["held"].boolean();
+  saved.average = tensor.has("average") && tensor["average"].boolean();
   JsonView const dims = tensor["shape"];
   for (std::size_t i = 0; i < dims.size(); ++i) saved.shape.dims.push_back(dims.item(i).count());
   return saved;

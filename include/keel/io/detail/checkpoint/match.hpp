@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -11,7 +12,7 @@
 #include <vector>
 
 #include <keel/io/checkpoint_options.hpp>
-#include <keel/io/detail/checkpoint/manifest.hpp>
+#include <keel/io/detail/checkpoint/shard.hpp>
 #include <keel/train/detail/state/compare_settings.hpp>
 #include <keel/train/detail/state/run_state.hpp>
 
@@ -51,6 +52,7 @@ class Match {
     std::int64_t count = 0;  ///< The elements, from its first, that are loaded.
     bool has_state = false;  ///< Otherwise its slots and its step count start fresh.
     bool held = false;
+    bool has_average = false;  ///< Otherwise any average starts from the weights.
   };
 
   SavedModel const* model;
@@ -99,6 +101,7 @@ class Match {
       report.notes.push_back(std::move(note));
     note_fresh_slots(manifest.counters.contains("rule.kind") ? manifest.counters.at("rule.kind")
                                                              : "unknown");
+    note_fresh_averages();
     note_tensor_settings(manifest.version);
     if (models == 1 && !model->shards.empty() && std::ssize(model->shards) != state.world()) {
       report.notes.push_back(
@@ -113,6 +116,17 @@ class Match {
   /// How many of a tensor's slots are loaded.
   [[nodiscard]] int saved_slots(std::size_t tensor) const {
     return sources[tensor].has_state ? state_.slots_of(tensor) : 0;
+  }
+
+  /// Whether one of a tensor's arrays, as an `ArrayKey` numbers them, is loaded.
+  [[nodiscard]] bool loads(std::size_t tensor, int slot) const {
+    return slot == ArrayKey::average ? sources[tensor].has_average : slot < saved_slots(tensor);
+  }
+
+  template <std::invocable<int> Visit>
+  void for_each_loaded(std::size_t tensor, Visit visit) const {
+    for (int slot = ArrayKey::average; slot < max_slots; ++slot)
+      if (loads(tensor, slot)) visit(slot);
   }
 
  private:
@@ -209,6 +223,16 @@ class Match {
     }
     note_tensors("slots and step counts start fresh where the number of slots has changed: ",
                  new_slots);
+  }
+
+  void note_fresh_averages() {
+    std::vector<std::string> fresh;
+    for (std::size_t i = 0; i < sources.size(); ++i) {
+      if (sources[i].saved == nullptr || !state_.averages(i)) continue;
+      sources[i].has_average = sources[i].saved->average;
+      if (!sources[i].has_average) fresh.push_back(tensors()[i].name);
+    }
+    note_tensors("the average starts from the weights where none was saved: ", fresh);
   }
 
   void note_precision() {

@@ -41,6 +41,7 @@ class RankPart {
       add(ArrayKey::weights, slice.master.data != nullptr ? DType::f32 : slice.weights.type);
       for (int slot = 0; slot < state.slots_of(slice.tensor); ++slot)
         add(slot, slice.slots[static_cast<std::size_t>(slot)].type);
+      if (state.averages(slice.tensor)) add(ArrayKey::average, DType::f32);
     }
     arrays_.insert(arrays_.end(), narrow.begin(), narrow.end());
   }
@@ -63,9 +64,8 @@ class RankPart {
       TensorSlice const part = slices_[array.slice].part(first, count);
       auto const& memory = memory_of(array.slice);
       values.resize(size);
-      array.slot == ArrayKey::weights
-          ? read_precise(memory, part, values)
-          : read_values(memory, part.slots[static_cast<std::size_t>(array.slot)], values);
+      array.slot == ArrayKey::weights ? read_precise(memory, part, values)
+                                      : read_values(memory, part.state_array(array.slot), values);
       // A frozen tensor may be a mask of infinities.
       if (non_finite.empty() && !array.frozen && !all_fit(DType::f32, values))
         non_finite = array.tensor;

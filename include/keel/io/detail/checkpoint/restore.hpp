@@ -21,9 +21,9 @@ class Restorer {
       : state_(state), match_(match), saturation_(state) {}
 
   /// `part` lies in one of the match's slices. Threads may write different tensors at once.
-  void write(TensorSlice const& part, int slot, std::span<float const> values) {
-    if (slot != ArrayKey::weights)
-      return write_array(state_, part, part.slots[static_cast<std::size_t>(slot)], values);
+  void write(TensorSlice part, int slot, std::span<float const> values) {
+    if (slot != ArrayKey::weights) return write_array(state_, part, part.state_array(slot), values);
+    if (match_.sources[part.tensor].has_average) part.average = {};
     write_weights(state_, part, values);
     if (part.weights.type == DType::f32 || all_fit(part.weights.type, values)) return;
     std::scoped_lock const lock(counting_);

@@ -15,6 +15,7 @@
 
 #include <keel/io/detail/checkpoint/manifest.hpp>
 #include <keel/io/detail/safetensors/layout.hpp>
+#include <keel/math/detail/step/state_format.hpp>
 
 // One rank's file. Its first entry has a checksum for each block of the others, so that a reader
 // can verify the part that it needs without reading the rest.
@@ -25,6 +26,7 @@ inline constexpr char const* blob_key = "blob";
 
 /// Which elements an entry holds.
 struct ArrayKey {
+  static constexpr int average = StateField::average;
   static constexpr int weights = -1;
 
   std::string_view tensor;
@@ -32,6 +34,7 @@ struct ArrayKey {
   std::int64_t offset = 0;
 
   [[nodiscard]] std::string field() const {
+    if (slot == average) return "average";
     return slot == weights ? "weights" : concat("slot", slot);
   }
   [[nodiscard]] std::string text() const { return concat(tensor, "/", field(), "@", offset); }
@@ -43,10 +46,11 @@ struct ArrayKey {
     if (slash == std::string_view::npos || at == std::string_view::npos) return {};
     ArrayKey key{text.substr(0, slash)};
     char const* const end = text.data() + text.size();
+    if (text.substr(slash).starts_with("/average")) key.slot = average;
     if (text.substr(slash).starts_with("/slot"))
       std::from_chars(text.data() + slash + 5, end, key.slot);
     std::from_chars(text.data() + at + 1, end, key.offset);
-    bool const sane = key.slot >= weights && key.offset >= 0 && key.offset <= max_elements;
+    bool const sane = key.slot >= average && key.offset >= 0 && key.offset <= max_elements;
     return sane && key.text() == text ? std::optional(key) : std::nullopt;
   }
 };

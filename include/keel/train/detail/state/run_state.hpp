@@ -58,6 +58,10 @@ class RunState {
   /// Whether the tensors that are not frozen have a `WeightAverage`.
   [[nodiscard]] virtual bool has_average() const = 0;
 
+  [[nodiscard]] bool averages(std::size_t tensor) const {
+    return has_average() && !tensors().all()[tensor].options.frozen;
+  }
+
   void require_average(char const* call) const {
     if (!has_average()) refuse(call, " needs keel::WeightAverage among the run's policies");
   }

@@ -10,7 +10,7 @@
 
 namespace keel::detail {
 
-/// A run of one tensor's full-precision weights, or of one of its slots.
+/// A run of one tensor's full-precision weights, of one of its slots, or of its average.
 struct ValueBlock {
   static constexpr std::int64_t weights = -1;
 
@@ -36,12 +36,12 @@ inline void for_each_shared_block(
     return block.count > 0;
   };
   auto const send = [&](TensorSlice const& part) {
-    for (int slot = ValueBlock::weights; slot < state.slots_of(part.tensor); ++slot) {
+    int const first = state.averages(part.tensor) ? StateField::average : int{ValueBlock::weights};
+    for (int slot = first; slot < state.slots_of(part.tensor); ++slot) {
       if (!wanted(part.tensor, slot)) continue;
       values.resize(static_cast<std::size_t>(part.count));
-      slot == ValueBlock::weights
-          ? read_weights(state, part, values)
-          : read_array(state, part, part.slots[static_cast<std::size_t>(slot)], values);
+      slot == ValueBlock::weights ? read_weights(state, part, values)
+                                  : read_array(state, part, part.state_array(slot), values);
       share({part.tensor, slot, part.offset, part.count}, state.rank());
     }
   };

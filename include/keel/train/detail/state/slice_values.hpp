@@ -87,7 +87,7 @@ struct Field {
   int slot;
 
   static Field weights() { return {max_slots}; }
-  static Field average() { return {max_slots + 1}; }
+  static Field average() { return {StateField::average}; }
 };
 
 /// Reads a slice's part of a tensor, in pieces that need little extra memory.
@@ -95,9 +95,8 @@ template <Memory M>
 void read_field(M const& device, TensorSlice const& slice, Field field, std::span<float> tensor) {
   slice.for_each_part([&](TensorSlice const& part) {
     auto const values = part.within(tensor);
-    if (field.slot == Field::weights().slot) return read_precise(device, part, values);
-    if (field.slot == Field::average().slot) return read_values(device, part.average, values);
-    read_values(device, part.slots[static_cast<std::size_t>(field.slot)], values);
+    field.slot == Field::weights().slot ? read_precise(device, part, values)
+                                        : read_values(device, part.state_array(field.slot), values);
   });
 }
 

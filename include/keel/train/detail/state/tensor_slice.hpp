@@ -54,6 +54,11 @@ struct TensorSlice {
   MasterCodec codec;  ///< Set if a weight and its master make up the value together.
   TypedArray average = {};
 
+  /// A slot, or `StateField::average`.
+  [[nodiscard]] TypedArray const& state_array(int slot) const {
+    return slot == StateField::average ? average : slots[static_cast<std::size_t>(slot)];
+  }
+
   /// Its elements [first, first + length).
   [[nodiscard]] TensorSlice part(std::int64_t first, std::int64_t length) const {
     TensorSlice cut = *this;
