@@ -35,7 +35,9 @@ SUBJECTS = {
         "Launchers": "comm/launcher.*",
     },
     "Policies": {
-        "Update rules": "UpdateRule RuleStep max_slots policy/rules.*",
+        "Update rules": "UpdateRule RuleStep max_slots policy/rules.* policy/lamb.*",
+        "Muon": "Muon policy/muon.*",
+        "Averaging weights": "policy/weight_average.* train/with_average.*",
         "Loss scales": "policy/scale.* policy/*_scale.* policy/peer_scales.* train/share_scale.*",
         "Clipping": "policy/clip.* AnyClip",
         "Schedules": "policy/schedule.* policy/peer_schedules.* AnySchedule",
@@ -44,6 +46,7 @@ SUBJECTS = {
     },
     "Writing policies": {
         "Facts and fields": "policy/facts.* policy/settings.*",
+        "The tensor pass": "TensorRule math/tensor_rule.*",
         "Arithmetic": "math/lanes.* math/scalar.* math/elementary.*",
     },
     "Diagnosis and recovery": {
@@ -86,7 +89,7 @@ SUBJECTS = {
 }
 # What a program includes. A section names the first of these that brings all its entries.
 INCLUDES = """
-optimizer.hpp keel.hpp layers.hpp quantize.hpp optimizer.cuh comm/mpi.hpp comm/nccl.cuh
+optimizer.hpp keel.hpp layers.hpp quantize.hpp muon.hpp optimizer.cuh comm/mpi.hpp comm/nccl.cuh
 io/step_log.hpp io/safetensors.hpp io/load_weights.hpp io/export_weights.hpp io/checkpoint.hpp
 io/deepspeed.hpp io/transfer_state.hpp io/edit_weights.hpp io/deepspeed_dispatch.hpp
 interop/libtorch.hpp
