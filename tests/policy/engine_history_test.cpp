@@ -42,8 +42,8 @@ TEST_CASE("a counted schedule gives the same rate at the same count, whatever th
       auto const reports = on_ranks(2, [&](Rank& rank) {
         ProgramRun run(rank, program);
         run.initialize();
-        std::vector<keel::StepReport> all;
-        for (int step = 0; step < 7; ++step) all.push_back(run.step(step == 2 ? NAN : 1));
+        std::vector<keel::StepReport> all(7);
+        for (std::size_t i = 0; i < all.size(); ++i) all[i] = run.step(i == 2 ? NAN : 1);
         return all;
       })[1];
       CHECK((reports.back().samples > reports[0].samples) == ramps);

@@ -55,8 +55,11 @@ std::vector<double> zclip_factors(std::vector<double> const& norms, double max_n
 }  // namespace
 
 TEST_CASE("ZClip follows its formula, and learns nothing from a skipped step") {
-  std::vector<double> norms;
-  for (int i = 0; i < 60; ++i) norms.push_back((i % 13 == 12 ? i / 4.0 : 1) + i * 7 % 5 / 16.0);
+  std::vector<double> norms(60);
+  for (int i = 0; double& norm : norms) {
+    norm = (i % 13 == 12 ? i / 4.0 : 1) + (i * 7 % 5) / 16.0;
+    ++i;
+  }
   for (double const max_norm : {1.125, 100.0}) {
     std::vector<double> const expected = zclip_factors(norms, max_norm);
     REQUIRE(expected[51] < 0.25);
