@@ -125,8 +125,7 @@ struct UpdateBody {
   std::int64_t origin;
   RoundingRng rng;
   bool zero_grads;
-  [[no_unique_address]] std::conditional_t<Transforms<Rule>, float const*, NoDirection> direction =
-      {};
+  std::conditional_t<Transforms<Rule>, float const*, NoDirection> direction = {};
 
   [[nodiscard]] KEEL_HD KEEL_INLINE auto arrays() const {
     using Moved = std::conditional_t<HasInt8Slots<State>, void, typename Slots::Slot>;
