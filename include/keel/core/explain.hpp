@@ -156,8 +156,8 @@ namespace detail {
       return "Look for code that writes to the weights, a rate set on some ranks only, or a "
              "failing device.";
     case Cause::abandoned:
-      return "See what the model threw there, and that each pass calls finish. If memory ran out, "
-             "use smaller micro-batches.";
+      return "See what the model threw there, that each pass calls finish, and that tokens given "
+             "by pointer are in range. If memory ran out, use smaller micro-batches.";
     case Cause::fp8_non_finite:
       return "Look at the code that makes that tensor. No scale can mend that.";
     case Cause::fp8_saturation:
@@ -173,6 +173,20 @@ namespace detail {
 }
 
 }  // namespace detail
+
+/// One line: what the ranks brought, and how far apart they were.
+[[gnu::cold]] inline std::string to_string(Meeting const& m) {
+  using detail::brief, detail::concat;
+  std::string text = concat("the ranks met after step ", m.step, ": ", m.steps,
+                            " step(s) with a global batch of ", brief(m.global_batch()));
+  if (m.skips > 0) text += concat(", ", m.skips, " skip(s)");
+  if (!m.undone) text += concat(", drift ", brief(m.drift), ", moved ", brief(m.moved));
+  for (std::size_t i = 0; i < m.left_out.size(); ++i)
+    text +=
+        concat(i == 0 ? "; left out for weights that were not finite: rank " : ", ", m.left_out[i]);
+  return m.undone ? text + "; with no finite result, all have the last meeting's weights again"
+                  : text;
+}
 
 /// One line: what happened, and where.
 [[gnu::cold]] inline std::string to_string(StepReport const& r) {
@@ -207,6 +221,7 @@ namespace detail {
   if (r.saturated > 0) text += concat("; ", r.saturated, " weight(s) saturated");
   if (r.rejected > 0 && !r.fatal)
     text += concat("; ", r.rejected, r.applied() ? " result(s)" : " weight(s)", " were not finite");
+  if (r.meeting) text += "; " + to_string(*r.meeting);
   return text + detail::describe_action(r);
 }
 

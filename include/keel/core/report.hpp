@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include <keel/core/cause.hpp>
+#include <keel/core/meeting.hpp>
 
 namespace keel {
 
@@ -120,6 +122,9 @@ struct StepReport : detail::Outcome {
   std::vector<std::int64_t> suspect_samples = {};
   /// If the step has a cause: up to 16 tries, oldest first, that end with this one.
   std::vector<PastStep> history = {};
+  /// Under `LocalSteps`, the meeting that followed this step, if one did. All else is then of one
+  /// rank's own step.
+  std::optional<Meeting> meeting = {};
 
   /// Whether the weights were updated. False before the first step.
   [[nodiscard]] bool applied() const { return updated; }

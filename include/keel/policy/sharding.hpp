@@ -15,7 +15,8 @@ enum class Reduction : std::uint8_t {
 };
 
 /// Chooses among the engine's own layouts, with the five values of `Sharding`. They are read once,
-/// after an optional `validate()`. A strategy cannot place a tensor or change a collective.
+/// after an optional `validate()`. A strategy cannot place a tensor or change a collective, and
+/// only `LocalSteps` changes when ranks meet.
 template <class P>
 concept ShardingStrategy = requires(P const strategy) {
   { strategy.stage } -> std::convertible_to<int>;
@@ -24,6 +25,8 @@ concept ShardingStrategy = requires(P const strategy) {
   { strategy.bucket_elements } -> std::convertible_to<std::int64_t>;
   { strategy.digest_every } -> std::convertible_to<std::int64_t>;
 };
+
+struct LocalSteps;
 
 namespace detail {
 
@@ -66,9 +69,11 @@ struct Sharding {
                               {"digest_every", digest_every}});
   }
 
-  /// The settings of any strategy, checked.
+  /// The settings of any strategy but `LocalSteps`, checked.
   template <ShardingStrategy S>
   static Sharding from(S const& s) {
+    static_assert(!std::derived_from<S, LocalSteps>,
+                  "keel: a Sharding cannot hold LocalSteps. Give that to the engine itself.");
     detail::validate(s);
     Sharding const sharding{static_cast<int>(s.stage), s.reduction, static_cast<bool>(s.offload),
                             static_cast<std::int64_t>(s.bucket_elements),

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include <keel/train/captured_update.hpp>
 #include <keel/train/cross_check.hpp>
 #include <keel/train/detail/engine/engine_core.hpp>
 #include <keel/train/detail/front_end.hpp>
@@ -64,7 +65,10 @@ class Engine {
   /// differ.
   template <class... Settings>
   Engine(B backend, Parameters<T> const& params, Settings const&... settings)
-      : front_(std::make_unique<FrontEnd>(backend, tensors_of(params), settings...)) {}
+      : front_(std::make_unique<FrontEnd>(backend, tensors_of(params), settings...)) {
+    if constexpr (detail::TakesLocalSteps<Settings...>)
+      core().start_meetings(front_->policies().state, front_->is_recovering());
+  }
 
   /// Collective. Gives declared tensors their values, one at a time in declared order, so that the
   /// whole model is never in one place. Rank 0's values count, and masters keep their full
@@ -118,6 +122,14 @@ class Engine {
     return core().begin(batch, static_cast<double>(weight));
   }
 
+  /// The same for tokens or a weight in the back end's memory. They are read as the pass starts
+  /// there, so a captured update sees new ones. One that is out of range abandons the update.
+  template <std::same_as<float> W>
+  Pass begin(MicroBatch const& batch, W const* weight) {
+    front_->set_micro_batch(batch.index);
+    return core().begin_with(batch, weight);
+  }
+
   /// Has the coming step skipped on all ranks, with `Cause::abandoned`. It is for a failure outside
   /// a pass, since a pass that is left unfinished does the same. One rank may call it alone.
   /// @throws std::invalid_argument while a unit's scope is open.
@@ -139,9 +151,7 @@ class Engine {
   /// Collective. The same, but waits for this step and returns its report.
   StepReport step() {
     step_async();
-    StepReport last = report();
-    core().act_on(last);
-    return last;
+    return wait_for_step();
   }
 
   /// Collective. Takes a step, and repeats its verdict and this rank's update on a host copy, as
@@ -153,6 +163,12 @@ class Engine {
   /// Waits for the last step. One rank may call it alone, so it never throws ahead of the others:
   /// until a step has raised a fatal verdict, it returns that verdict with `fatal` set.
   [[nodiscard]] StepReport report() const { return core().report(); }
+
+  /// Collective, between updates. Under `LocalSteps`, has the ranks meet now, unless they have
+  /// since the last step. Returns the last meeting. Later ones stay where they were due.
+  /// @throws TrainingError on every rank, if one has failed; std::invalid_argument under another
+  /// strategy.
+  Meeting meet() { return core().meet(); }
 
   /// Collective. Lets the run go on after a `TrainingError`.
   void clear_error() { core().clear_error(); }
@@ -168,7 +184,7 @@ class Engine {
     core().require_values("evaluate");
     front_->set_micro_batch(-1);
     auto& [model, records, store, passes, steps] = core().parts();
-    std::vector<std::int64_t> const counts = model.comm.host_all_gather(batches);
+    std::vector<std::int64_t> const counts = core().comm().host_all_gather(batches);
     detail::check_at_least("the number of evaluation batches", (std::ranges::min)(counts), 0);
     model.comm.main().zero(records.evaluation(), sizeof(detail::LossRecord));
     std::exception_ptr failure;
@@ -189,15 +205,48 @@ class Engine {
       }
       passes.end_evaluation();
     }
-    succeed_together(model.comm, [&] {
+    succeed_together(core().comm(), [&] {
       if (failure) std::rethrow_exception(failure);
     });
     detail::LossRecord total{};
     for (auto const& part :
-         model.comm.host_all_gather(detail::fetch(model.comm.main(), records.evaluation()))) {
+         core().comm().host_all_gather(detail::fetch(model.comm.main(), records.evaluation()))) {
       total.merge(part);
     }
     return {total.mean(), static_cast<std::int64_t>(total.tokens)};
+  }
+
+  // CUDA graphs, on one rank.
+
+  /// While the engine's stream is being captured, records a whole update: `passes()`, which is the
+  /// loop over `micro_batches()`, and then the step. Nothing runs, and the run stays where it is.
+  /// @throws std::invalid_argument with several ranks, offload, a recovery policy or `LocalSteps`,
+  /// outside a capture, or in the middle of an update; and what `passes` throws.
+  template <std::invocable Passes>
+    requires(!std::same_as<B, Cpu>)
+  [[nodiscard]] CapturedUpdate capture(Passes passes) {
+    return graphs().capture(front_->is_recovering(), std::move(passes));
+  }
+
+  /// Whether the coming update has the micro-batches and the tensors of a captured one.
+  [[nodiscard]] bool can_replay(CapturedUpdate const& update) const {
+    return graphs().objection(update).empty();
+  }
+
+  /// Takes the place of an update's passes and `step_async`.
+  /// @param launch launches the graph once on the engine's stream. It may return CUDA's status.
+  /// @throws std::invalid_argument unless `can_replay`, or if the launch fails; nothing changes
+  /// then. TrainingError as `step_async` does.
+  template <std::invocable Launch>
+  void replay_async(CapturedUpdate const& update, Launch launch) {
+    graphs().replay(update, std::move(launch));
+  }
+
+  /// The same, but waits for this step and returns its report.
+  template <std::invocable Launch>
+  StepReport replay(CapturedUpdate const& update, Launch launch) {
+    replay_async(update, std::move(launch));
+    return wait_for_step();
   }
 
   // Where the run is. These do not wait.
@@ -220,11 +269,15 @@ class Engine {
   /// step.
   [[nodiscard]] bool done() const { return core().window().samples == 0 || core().stopping(); }
 
+  /// Whether all ranks have the same weights, as saving and loading need. Only `LocalSteps` makes
+  /// it false: from a step until the next meeting.
+  [[nodiscard]] bool at_meeting() const { return core().at_meeting(); }
+
   /// Asks all ranks to stop; see `done`. Safe in a signal handler, and from any thread.
   void request_stop() noexcept { core().request_stop(); }
 
   /// Things worth telling the user once, such as idle ranks or a short batch. The same on every
-  /// rank.
+  /// rank, unless they take local steps.
   [[nodiscard]] std::vector<std::string> const& warnings() const { return core().warnings(); }
 
   /// The loss scale in the back end's memory, at an address that never changes.
@@ -299,7 +352,10 @@ class Engine {
 
   /// As `Optimizer::track_norms`, for this rank's part of the state. Give every rank the same
   /// value.
-  void track_norms(bool on = true) { front_->track_norms(on); }
+  void track_norms(bool on = true) {
+    if (on != front_->tracks_norms()) core().outdate_graphs();
+    front_->track_norms(on);
+  }
 
   /// Collective, between updates. As `Optimizer::norms`. No world size or stage changes their bits.
   [[nodiscard]] std::vector<TensorNorms> norms() const {
@@ -341,6 +397,14 @@ class Engine {
     return core().tensors().index_of(name);
   }
 
+  [[nodiscard]] auto graphs() const { return detail::UpdateGraphs<Core>(core()); }
+
+  StepReport wait_for_step() {
+    StepReport last = report();
+    core().act_on(last);
+    return last;
+  }
+
   static WeightedLoss weighted(WeightedLoss const& result) { return result; }
   static WeightedLoss weighted(BatchLoss const& result) {
     return {result.loss, static_cast<double>(result.tokens)};
@@ -358,7 +422,7 @@ class Engine {
 
   friend std::unique_ptr<detail::RunState> run_state(Engine& engine) {
     if (engine.core().abandoned_midway()) engine.skip_abandoned();
-    engine.core().require_between_steps("saving or loading");
+    engine.core().require_meeting("saving or loading");
     return engine.front_->state();
   }
 

@@ -6,6 +6,7 @@
 #include <keel/ops/probes.hpp>
 #include <keel/train/detail/engine/engine_settings.hpp>
 #include <keel/train/detail/engine/step_runner.hpp>
+#include <keel/train/detail/local/meeting_layout.hpp>
 #include <keel/train/detail/recovery/snapshot.hpp>
 
 namespace keel {
@@ -27,8 +28,9 @@ EngineMemory engine_memory(Parameters<T> const& params, int world, int rank,
   using Resolution = Resolve<T, Settings...>;
   check_rank(rank, world);
   TensorList const& tensors = tensors_of(params);
-  ShardPlan const plan{EngineSettings::from(settings...).sharding, world, rank};
-  ShardLayout const layout(tensors, world, plan.bucket_elements);
+  EngineSettings const own = EngineSettings::from(settings...);
+  ShardPlan const plan{own.sharding, own.local_steps ? 1 : world, own.local_steps ? 0 : rank};
+  ShardLayout const layout(tensors, plan.world, plan.bucket_elements);
   StepSettings const step =
       for_engine(typename Resolution::type(settings...).settings, layout, plan);
   Arena device;
@@ -39,6 +41,13 @@ EngineMemory engine_memory(Parameters<T> const& params, int world, int rank,
   std::size_t const state = StepLayout::bytes(step, groups, tensors, segments);
   auto const recovery = pick<Kind::recovery>(settings..., NoRecovery{});
   validate(recovery);
+  std::size_t meetings = 0;
+  if (own.local_steps) {
+    check_local_steps(*own.local_steps, groups, step.format,
+                      count_kind<Kind::recovery, Settings...> > 0 && is_enabled(recovery));
+    meetings = MeetingLayout::bytes(*own.local_steps, tensors, segments, world) +
+               ProcessGroup<Cpu>::relay_bytes(1);
+  }
   std::size_t const snapshots =
       static_cast<std::size_t>(snapshot_plan(recovery).keep) *
       bytes_of_snapshot(segments, groups, step.format, !plan.shards_state(), rank, world);
@@ -47,7 +56,7 @@ EngineMemory engine_memory(Parameters<T> const& params, int world, int rank,
           ? ProbeAccess<Cpu>::bytes(pick<Kind::probing>(settings..., Probing{}).capacity)
           : 0;
   return {device.used() + ProcessGroup<Cpu>::relay_bytes(world) +
-              RecordExchange<Cpu>::bytes(world, tensors.scales()) + probes +
+              RecordExchange<Cpu>::bytes(plan.world, tensors.scales()) + probes + meetings +
               (plan.offload ? 0 : state),
           host.used() + StepRunner<Cpu, Native<T>>::pinned_bytes(tensors) + snapshots +
               (plan.offload ? state : 0)};

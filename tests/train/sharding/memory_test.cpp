@@ -40,7 +40,7 @@ TEST_CASE("the memory estimate is the measured peak") {
       bool const applied = engine.step().applied();
       keel::EngineMemory const estimate =
           keel::engine_memory(model.params, 3, rank.number, sharding, keel::AnyScale{},
-                              keel::DivergenceGuard{}, keel::Probing{}, recovery);
+                              keel::AnyClip{}, keel::DivergenceGuard{}, keel::Probing{}, recovery);
       return std::tuple(memory.peak, estimate.device + estimate.host, applied);
     });
     for (auto const& [peak, estimate, applied] : ranks) {
@@ -50,12 +50,36 @@ TEST_CASE("the memory estimate is the measured peak") {
   }
 }
 
+TEST_CASE("the memory estimate of local steps is the measured peak") {
+  for (keel::LocalSteps const& plan : {keel::LocalSteps{.every = 1}, keel::LocalSteps::diloco(1)}) {
+    auto const ranks = on_ranks(3, [&](Rank& rank) {
+      ToyModel<half> model(rank);
+      PeakMemory memory;
+      TestEngine<half> engine{{.memory = &memory}, model.params, rank.comm, plan};
+      engine.initialize([&](keel::TensorInit const& tensor) { model.fill(tensor); });
+      keel::MicroBatch const batch = engine.micro_batches().at(0);
+      auto const pass = engine.begin(batch, 1);
+      pass.finish(model(pass, batch));
+      bool const met = engine.step().meeting.has_value();
+      keel::EngineMemory const estimate =
+          keel::engine_memory(model.params, 3, rank.number, plan, keel::AnyScale{}, keel::AnyClip{},
+                              keel::DivergenceGuard{});
+      return std::tuple(memory.peak, estimate.device + estimate.host, met);
+    });
+    for (auto const& [peak, estimate, met] : ranks) {
+      CHECK(peak == estimate);
+      CHECK(met);
+    }
+  }
+}
+
 TEST_CASE("each stage saves what it promises") {
   keel::Parameters<half> params;
   for (int layer = 0; layer < 400; ++layer) {
     params.declare(std::to_string(layer), 1 << 24, {.unit = std::to_string(layer)});
   }
-  auto const check = [&](keel::Sharding sharding, double device, double host) {
+  auto const check = [&]<keel::ShardingStrategy S = keel::Sharding>(S sharding, double device,
+                                                                    double host) {
     keel::EngineMemory const memory = keel::engine_memory(params, 8, 3, sharding);
     auto const count = static_cast<double>(params.elements());
     // The margin is for two units' buffers and one bucket.
@@ -69,6 +93,8 @@ TEST_CASE("each stage saves what it promises") {
   check({3}, 18.0 / 8, 0);
   check({.stage = 2, .offload = true}, 2, 18.0 / 8);
   check({.stage = 3, .offload = true}, 2.0 / 8, 18.0 / 8);
+  check(keel::LocalSteps{}, 2 + 4 + 12 + 8, 0);
+  check(keel::LocalSteps::diloco(), 2 + 4 + 12 + 12, 0);
 
   // Two snapshots, of which each rank holds an eighth even where it holds all of the state.
   for (int const stage : {0, 3}) {

@@ -4,8 +4,10 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
+#include <keel/comm/single_rank.hpp>
 #include <keel/core/communicator.hpp>
 #include <keel/core/detail/memory.hpp>
 
@@ -40,7 +42,7 @@ class ProcessGroup {
   ProcessGroup(B backend, C const& comm)
       : rank_(comm.rank()),
         world_(comm.size()),
-        channel_(std::make_unique<Held<C>>(comm)),
+        channel_(channel_to(comm)),
         main_(backend),
         streams_(backend, static_cast<int>(Mark::count), [this] { return channel_->ready(); }),
         side_(streams_.side()),
@@ -70,6 +72,14 @@ class ProcessGroup {
 
   /// Must precede the release of any buffer that side work may still use.
   void abandon() noexcept { streams_.abandon(); }
+
+  /// Whether the main queue's work now goes into a graph.
+  [[nodiscard]] bool capturing() const {
+    if constexpr (Streams<B>::asynchronous) return streams_.capturing();
+    return false;
+  }
+
+  class OneQueue;
 
   // Side work. It may run after the call returns, so it captures by value.
 
@@ -155,6 +165,11 @@ class ProcessGroup {
     }
   };
 
+  template <Communicator<B> C>
+  static std::unique_ptr<Channel> channel_to(C const& comm) {
+    return std::make_unique<Held<C>>(comm);
+  }
+
   static std::size_t size(std::int64_t count) { return static_cast<std::size_t>(count); }
 
   template <class T, std::invocable<T*, std::int64_t> Collective>
@@ -179,6 +194,27 @@ class ProcessGroup {
   Streams<B> streams_;
   Device<B> side_;
   Buffer<B> relay_;
+};
+
+/// While it lives, a world of one does all its work on the main queue, without its communicator.
+template <Backend B>
+class ProcessGroup<B>::OneQueue {
+ public:
+  explicit OneQueue(ProcessGroup& group) : group_(group) { turn(true); }
+  OneQueue(OneQueue const&) = delete;
+  OneQueue& operator=(OneQueue const&) = delete;
+  ~OneQueue() { turn(false); }
+
+ private:
+  void turn(bool merged) noexcept {
+    group_.streams_.merge(merged);
+    std::swap(group_.side_, device_);
+    std::swap(group_.channel_, channel_);
+  }
+
+  ProcessGroup& group_;
+  Device<B> device_ = group_.main_;
+  std::unique_ptr<Channel> channel_ = channel_to(SingleRank{});
 };
 
 }  // namespace keel::detail

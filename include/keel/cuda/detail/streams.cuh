@@ -34,9 +34,24 @@ class Streams<Cuda> {
     for (int i = 0; i < marks; ++i) marks_.push_back(make_event());
   }
 
-  [[nodiscard]] Cuda side() const { return {side_.get(), main_.memory, main_.max_blocks}; }
+  [[nodiscard]] Cuda side() const {
+    return merged_ ? main_ : Cuda{side_.get(), main_.memory, main_.max_blocks};
+  }
 
-  void follow() const { order_streams(main_.stream, side_.get(), followed_); }
+  /// Whether the main stream's work now goes into a graph.
+  [[nodiscard]] bool capturing() const {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    check_cuda(cudaStreamIsCapturing(main_.stream, &status), "querying the stream");
+    return status != cudaStreamCaptureStatusNone;
+  }
+
+  /// While the two are merged, side work goes on the main stream and no event is used. A capture
+  /// could wait for none from before it, and nothing after it for one of its own.
+  void merge(bool merged) { merged_ = merged; }
+
+  void follow() const {
+    if (!merged_) order_streams(main_.stream, side_.get(), followed_);
+  }
 
   void enqueue(std::function<void()> const& work) const {
     work();
@@ -44,10 +59,10 @@ class Streams<Cuda> {
   }
 
   void mark(int id) const {
-    check_cuda(cudaEventRecord(event(id), side_.get()), "recording an event");
+    if (!merged_) check_cuda(cudaEventRecord(event(id), side_.get()), "recording an event");
   }
   void await(int id) const {
-    check_cuda(cudaStreamWaitEvent(main_.stream, event(id)), "ordering two streams");
+    if (!merged_) check_cuda(cudaStreamWaitEvent(main_.stream, event(id)), "ordering two streams");
   }
 
   void stamp(int id) const {
@@ -88,6 +103,7 @@ class Streams<Cuda> {
   std::function<bool()> ready_;
   Event followed_;
   std::vector<Event> marks_;
+  bool merged_ = false;
 };
 
 }  // namespace keel::detail

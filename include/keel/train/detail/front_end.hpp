@@ -62,6 +62,13 @@ class FrontEnd {
   }
 
   [[nodiscard]] Core& core() { return core_; }
+  [[nodiscard]] Resolved const& policies() const { return *policies_; }
+  [[nodiscard]] bool tracks_norms() const { return norms_ != nullptr; }
+
+  [[nodiscard]] bool is_recovering() const {
+    if constexpr (recovers) return recovery_->enabled();
+    return false;
+  }
 
   [[nodiscard]] auto& probes() {
     if constexpr (probing) {

@@ -15,9 +15,13 @@
 
 #include <keel/comm/detail/agreement.hpp>
 #include <keel/comm/single_rank.hpp>
+#include <keel/policy/plan.hpp>
 #include <keel/train/detail/engine/engine_settings.hpp>
+#include <keel/train/detail/engine/given_weight.hpp>
 #include <keel/train/detail/engine/pass_runner.hpp>
 #include <keel/train/detail/engine/step_runner.hpp>
+#include <keel/train/detail/engine/update_graphs.hpp>
+#include <keel/train/detail/local/meetings.hpp>
 #include <keel/train/detail/recovery/snapshot.hpp>
 #include <keel/train/detail/sharding/whole_tensors.hpp>
 #include <keel/train/detail/state/engine_state.hpp>
@@ -56,7 +60,7 @@ class EngineCore {
 
   template <class... Settings>
   explicit EngineCore(B backend, Settings const&... settings)
-      : comm_(backend, communicator_for<B>(settings..., SingleRank{})) {}
+      : backend_(backend), comm_(backend, communicator_for<B>(settings..., SingleRank{})) {}
 
   template <class... Settings>
   void prepare(Settings const&... settings) {
@@ -75,14 +79,31 @@ class EngineCore {
     needs_values_ = std::ranges::any_of(tensors.all(), &Tensor::declared);
     Sharding sharding = settings_.sharding;
     sharding.offload = offloads();
-    parts_ = std::make_unique<Parts>(comm_, tensors, sharding, std::move(step_parts), settings);
+    if (settings_.local_steps) alone_ = std::make_unique<ProcessGroup<B>>(backend_, SingleRank{});
+    parts_ = std::make_unique<Parts>(alone_ ? *alone_ : comm_, tensors, sharding,
+                                     std::move(step_parts), settings);
     plan(0);
+  }
+
+  /// Collective. Completes an engine with `LocalSteps`, whose parts are those of a rank alone.
+  template <StatePolicy State>
+  void start_meetings(State const& state, bool recovers) {
+    succeed_together(comm_, [&] {
+      check_local_steps(local_steps(), step().groups(), step().format(), recovers);
+      if (window_.micro_batches < comm_.world()) {
+        refuse("LocalSteps needs a micro-batch for each of the ", comm_.world(),
+               " ranks, but an update of ", window_.samples, " samples makes ",
+               window_.micro_batches);
+      }
+      meetings_ =
+          std::make_unique<MeetingsOn<B, State, T>>(comm_, step(), local_steps(), rng_seed(state));
+    });
   }
 
   /// What ranks must agree on besides the policies, a line for each thing.
   [[nodiscard]] std::string describe() const {
     std::string text = step().groups().describe() + settings_.sharding.describe() +
-                       settings_.batch_size.describe();
+                       settings_.describe_local_steps() + settings_.batch_size.describe();
     for (Tensor const& t : tensors().all()) {
       text += concat(
           "tensor '", t.name, "' ", to_string(t.shape), ", ", name_of(t.weight_type), " with ",
@@ -116,12 +137,15 @@ class EngineCore {
   [[nodiscard]] bool stopping() const { return stopping_; }
   [[nodiscard]] std::vector<std::string> const& warnings() const { return warnings_; }
 
+  [[nodiscard]] Meetings const& meetings() const { return *meetings_; }
+  [[nodiscard]] bool at_meeting() const { return !meetings_ || meetings_->steps() == 0; }
+  [[nodiscard]] bool has_outer_momentum() const { return meetings_ && local_steps().momentum != 0; }
+
   void request_stop() noexcept { stop_requested_.store(true); }
 
   template <std::invocable<TensorInit const&> Fill>
   void initialize(Fill fill) {
-    require_between_steps("initialize");
-    step().require_own_weights("initialize");
+    require_meeting("initialize");
     std::vector<TensorSlices> const slices = slices_by_tensor(model(), step());
     for (std::size_t index = 0; index < slices.size(); ++index) {
       Tensor const& tensor = tensors().all()[index];
@@ -137,24 +161,22 @@ class EngineCore {
       write_tensor(comm_.main(), step(), tensor, slices[index], values);
     }
     parts_->store.invalidate();
-    parts_->steps.refresh_copies();
+    follow_weights();
     needs_values_ = false;
   }
 
   void refresh_masters() {
-    require_between_steps("refresh_masters");
-    step().require_own_weights("refresh_masters");
-    broadcast_borrowed(model(), step(), [](std::size_t /*tensor*/) { return true; });
-    parts_->steps.refresh_copies();
+    require_meeting("refresh_masters");
+    broadcast_borrowed(comm_, model(), step(), [](std::size_t /*tensor*/) { return true; });
+    follow_weights();
   }
 
   void refresh_master(std::size_t index) {
-    require_between_steps("refresh_master");
-    step().require_own_weights("refresh_master");
+    require_meeting("refresh_master");
     if (Tensor const& tensor = tensors().all()[index]; tensor.declared)
       refuse("'", tensor.name, "' is declared, so only initialize and loading can write to it");
-    broadcast_borrowed(model(), step(), [&](std::size_t tensor) { return tensor == index; });
-    if (tensors().all()[index].options.fp8 != Fp8Copy::none) parts_->steps.refresh_copies();
+    broadcast_borrowed(comm_, model(), step(), [&](std::size_t tensor) { return tensor == index; });
+    follow_weights(tensors().all()[index].options.fp8 != Fp8Copy::none);
   }
 
   void set_has_gradient(std::size_t index, bool present) {
@@ -173,27 +195,33 @@ class EngineCore {
              ", but the engine's buckets are laid out for ", name_of(was));
     }
     check_borrowed(moved);
-    comm_.join();  // Side work may still read the old tables.
+    model().comm.join();  // Side work may still read the old tables.
     parts_->model.rebind(moved);
     parts_->steps.rebind();
+    outdate_graphs();
   }
 
+  /// For when memory that a captured update reads has moved.
+  void outdate_graphs() { edition_.reset(); }
+
   Pass begin(MicroBatch const& batch, double weight) {
-    require_idle("begin");
-    step_is_taken = false;
-    std::int64_t const round = batch.index / comm_.world();
-    if (round < round_ || round >= std::ssize(window_.share) ||
-        window_.share[static_cast<std::size_t>(round)].first != batch.first) {
-      refuse("micro-batch ", batch.index, " at position ", batch.first,
-             " is not one of this rank's that are still to run in this update; to give that up, "
-             "call abandon_update and step");
-    }
-    check_setting("a micro-batch's valid tokens or weight", weight,
-                  weight == 0 || (weight >= min_weight && weight <= max_weight),
+    std::int64_t const round = round_of(batch);
+    check_setting("a micro-batch's valid tokens or weight", weight, usable_weight(weight),
                   "0, or between 2^-40 and 2^24");
     idle_until(round);
-    parts_->passes.begin_round(round_++, window_.rounds, static_cast<float>(weight), batch.count);
-    return {parts_->passes, parts_->steps.loss_scale_ptr(), true, parts_->passes.lease()};
+    return begin_pass(static_cast<float>(weight), batch.count);
+  }
+
+  /// The same for a weight in the back end's memory.
+  Pass begin_with(MicroBatch const& batch, float const* weight) {
+    std::int64_t const round = round_of(batch);
+    device().check({"a micro-batch's valid tokens or weight", weight, 1, DType::f32});
+    idle_until(round);
+    float* const own = parts_->passes.own_weight();
+    model().comm.join();  // The last round may still read its weight there.
+    device().decide(TakeWeight{weight, own, &parts_->records.own()->abandoned, batch.index}, 0);
+    model().comm.follow();
+    return begin_pass(own, batch.count);
   }
 
   /// Whether the coming step will be skipped, because of this rank.
@@ -217,22 +245,26 @@ class EngineCore {
 
   /// Returns a verdict as `StepRunner::run` does, which is to be given to `finish_step`.
   std::optional<Progress> start_step(bool wait) {
-    require_idle("step");
-    if (window_.samples == 0)
-      refuse("the last epoch is over, so there is no step to take; see done()");
-    idle_until(window_.rounds);
-    parts_->passes.end_window();
+    require_step("step");
+    end_passes();
 
     StepRecord* const record = parts_->records.own();
     if (abandoned_) comm_.main().store(&record->abandoned, abandoned_);
-    if (stop_requested_.load()) comm_.main().store(&record->stop, std::uint64_t{1});
+    send_stop();
     if (std::int64_t const every = model().plan.digest_every; every > 0 && attempts_ % every == 0) {
       comm_.main().elementwise(model().arrays.replica.table, Checksum<T>{}, &record->replica);
     }
-    return parts_->steps.run(window_, wait);
+    return parts_->steps.run(samples(), wait);
   }
 
   void finish_step(std::optional<Progress> const& verdict) {
+    if (meetings_) return finish_local_step(verdict);
+    // Wherever there can be a graph, the verdict is of the step before.
+    if (edition_ && verdict && verdict->outcome.attempts > attempts_ &&
+        !std::exchange(warned_unseen_, true)) {
+      warnings_.emplace_back(
+          "a captured update was launched outside replay, so the position in the data lags");
+    }
     if (verdict && (verdict->outcome.action != Action::none || verdict->outcome.tries > 1))
       parts_->steps.restart();
     // A step that was queued behind a fatal one has done nothing, so it takes no samples.
@@ -244,10 +276,22 @@ class EngineCore {
     if (verdict) act_on(report_of(*verdict));
   }
 
+  /// Collective. Has the ranks meet, unless they have since the last step.
+  Meeting meet() {
+    if (!meetings_) refuse("meet needs the strategy keel::LocalSteps");
+    require_between_steps("meet");
+    if (!at_meeting()) hold_meeting();
+    return last_meeting_;
+  }
+
   /// Waits for the last step.
   [[nodiscard]] StepReport report() {
     if (error_) throw TrainingError(*error_);
-    return report_of(progress());
+    StepReport last = report_of(progress());
+    if (!meetings_) return last;
+    last.stop = stopping_;
+    if (at_meeting() && last_meeting_.steps > 0) last.meeting = last_meeting_;
+    return last;
   }
 
   [[nodiscard]] Progress progress() {
@@ -257,7 +301,13 @@ class EngineCore {
   }
 
   [[nodiscard]] StepReport report_of(Progress const& now) const {
+    return report_of(now, comm_.rank());
+  }
+
+  /// Under local steps, `now` is the progress of `rank` alone.
+  [[nodiscard]] StepReport report_of(Progress const& now, int rank) const {
     StepReport report = step().describe(now);
+    if (meetings_) report.rank = report.cause != Cause::none ? rank : -1;
     if (report.micro_batch < 0) return report;
     for (MicroBatch const& batch :
          cut_window(settings_.batch_size, report.position, comm_.world(), report.rank).share) {
@@ -267,17 +317,17 @@ class EngineCore {
     return report;
   }
 
-  /// Acts on a verdict, which every rank must do at the same point.
+  /// Acts on a verdict, which every rank must do at the same point. So under local steps, only a
+  /// meeting can end the run.
   void act_on(StepReport const& report) {
-    stopping_ = report.stop;
     // A loop on `step_async` may never read a report.
     if (report.applied() && report.missing_samples > 0 && !std::exchange(warned_short_, true))
       warnings_.push_back(to_string(report));
     if (report.zero_rate && !std::exchange(warned_zero_rate_, true))
       warnings_.push_back(to_string(report));
-    if (!report.fatal) return;
-    error_ = report;
-    throw TrainingError(report);
+    if (meetings_) return;
+    stopping_ = report.stop;
+    if (report.fatal) raise(report);
   }
 
   void clear_error() {
@@ -291,6 +341,7 @@ class EngineCore {
     parts_->steps.restart();
     error_.reset();
     stopping_ = false;
+    last_meeting_ = {};
     attempts_ = progress().finished();
     settings_.batch_size.set_seed(seed);
     plan(position);
@@ -300,7 +351,7 @@ class EngineCore {
   void distribute_weights(bool complete) {
     parts_->store.invalidate();
     parts_->store.distribute_all(std::array<Form, 1>{Form::weights});
-    parts_->steps.refresh_copies();
+    follow_weights();
     needs_values_ = needs_values_ && !complete;
   }
 
@@ -308,7 +359,7 @@ class EngineCore {
     // The seed is state, which a checkpoint brings with it.
     AnyBatchSize unseeded = settings_.batch_size;
     unseeded.data.seed = 0;
-    return model().plan.describe() + unseeded.describe();
+    return model().plan.describe() + settings_.describe_local_steps() + unseeded.describe();
   }
 
   [[nodiscard]] std::unique_ptr<RunState> state(ProgressCodec codec) {
@@ -334,6 +385,7 @@ class EngineCore {
   }
 
   void require_between_steps(char const* call) const {
+    if (capturing_) refuse(call, " cannot be captured in a CUDA graph; make this call outside");
     if (abandoned_midway())
       refuse(call, " was called in an abandoned update; call step first, which skips it");
     if (round_ > 0 || parts_->passes.running()) {
@@ -343,16 +395,23 @@ class EngineCore {
     }
   }
 
+  /// For what takes all ranks' weights to be the same.
+  void require_meeting(char const* call) const {
+    require_between_steps(call);
+    step().require_own_weights(call);
+    if (at_meeting()) return;
+    refuse(call, " needs a meeting, but the ranks have taken ", meetings_->steps(),
+           " local step(s) since the last; wait for at_meeting(), or call meet() on every rank");
+  }
+
   void require_values(char const* call) const {
     if (needs_values_)
       refuse(call, " was called before initialize gave the declared tensors their values");
   }
 
  private:
-  /// Weights are floats in the accumulation, where token counts have to be exact and products
-  /// normal.
-  static constexpr double min_weight = 0x1p-40;
-  static constexpr double max_weight = 0x1p24;
+  friend UpdateGraphs<EngineCore>;
+
   /// The most micro-batches that are added to one fp32 sum in turn. So many equal ones can be 0.1%
   /// off.
   static constexpr std::int64_t max_terms = 1 << 16;
@@ -368,11 +427,112 @@ class EngineCore {
     }
   }
 
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only local steps ask.
+  [[nodiscard]] LocalSteps const& local_steps() const { return *settings_.local_steps; }
+
+  /// A rank that steps alone waits for no busier one, and judges only its own share.
+  [[nodiscard]] std::int64_t rounds() const {
+    return alone_ ? greatest<std::int64_t>(std::ssize(window_.share), 1) : window_.rounds;
+  }
+  [[nodiscard]] Samples samples() const {
+    return {window_.first, alone_ ? window_.share_samples() : window_.samples};
+  }
+
+  /// Refuses before CUDA does, which would also spoil the user's capture.
+  void require_eager(char const* call) const {
+    if (capturing_ || !comm_.capturing()) return;
+    refuse(call,
+           " cannot be captured in a CUDA graph by itself; run the update's passes inside "
+           "Engine::capture, which adds the step");
+  }
+
+  void require_step(char const* call) {
+    if (capturing_) refuse(call, " was called inside capture, which adds the step itself");
+    require_eager(call);
+    require_samples(call);
+  }
+
+  void require_samples(char const* call) {
+    require_idle(call);
+    if (window_.samples == 0)
+      refuse("the last epoch is over, so there is no step to take; see done()");
+  }
+
+  std::int64_t round_of(MicroBatch const& batch) {
+    require_eager("begin");
+    require_idle("begin");
+    step_is_taken = false;
+    std::int64_t const round = batch.index / comm_.world();
+    if (round < round_ || round >= std::ssize(window_.share) ||
+        window_.share[static_cast<std::size_t>(round)].first != batch.first) {
+      refuse("micro-batch ", batch.index, " at position ", batch.first,
+             " is not one of this rank's that are still to run in this update; to give that up, "
+             "call abandon_update and step");
+    }
+    return round;
+  }
+
+  void begin_round(Number weight, std::int64_t count) {
+    std::int64_t const round = round_++;
+    parts_->passes.begin_round(
+        {round * comm_.world() + comm_.rank(), round == 0, round_ == rounds()}, weight, count);
+  }
+
+  Pass begin_pass(Number weight, std::int64_t count) {
+    begin_round(weight, count);
+    return {parts_->passes, parts_->steps.loss_scale_ptr(), true, parts_->passes.lease()};
+  }
+
   void idle_until(std::int64_t round) {
-    for (; round_ < round; ++round_) {
-      parts_->passes.begin_round(round_, window_.rounds, 0, 0);
+    while (round_ < round) {
+      begin_round(0, 0);
       parts_->passes.finish(0.0);
     }
+  }
+
+  void end_passes() {
+    idle_until(rounds());
+    parts_->passes.end_window();
+  }
+
+  void send_stop() const {
+    if (stop_requested_.load() && !meetings_)
+      comm_.main().store(&parts_->records.own()->stop, std::uint64_t{1});
+  }
+
+  [[noreturn]] void raise(StepReport const& report) {
+    error_ = report;
+    throw TrainingError(report);
+  }
+
+  /// Follows a change that all ranks have made to their weights.
+  void follow_weights(bool with_copies = true) {
+    if (with_copies) parts_->steps.refresh_copies();
+    if (meetings_ && at_meeting()) meetings_->anchor();
+  }
+
+  /// A rank that has failed goes on through its samples, so that it reaches the meeting.
+  void finish_local_step(std::optional<Progress> const& verdict) {
+    ++attempts_;
+    plan(window_.end());
+    if (verdict) act_on(report_of(*verdict));
+    if (local_steps().meets_after(attempts_) || window_.samples == 0) hold_meeting();
+  }
+
+  void hold_meeting() {
+    Minutes const minutes =
+        meetings_->hold(attempts_, stop_requested_.load(), model().has_gradient);
+    parts_->steps.refresh_copies();
+    last_meeting_ = minutes.meeting;
+    stopping_ = stopping_ || minutes.stop;
+    // A loop on `step_async` may never read a report.
+    if (!last_meeting_.left_out.empty() && !std::exchange(warned_left_out_, true))
+      warnings_.push_back(to_string(last_meeting_));
+    if (!minutes.failure) return;
+    StepReport report = report_of(*minutes.failure, minutes.failed_rank);
+    report.stop = stopping_;
+    report.meeting = last_meeting_;
+    raise(report);
   }
 
   void plan(std::int64_t position) {
@@ -388,15 +548,23 @@ class EngineCore {
     }
   }
 
+  B backend_;
   ProcessGroup<B> comm_;
+  std::unique_ptr<ProcessGroup<B>> alone_;  ///< Under local steps, the world that the parts know.
   EngineSettings settings_{{}, FixedAccumulation{}};
   std::unique_ptr<Parts> parts_;
+  std::unique_ptr<Meetings> meetings_;  ///< Null without local steps.
+  Meeting last_meeting_;
+  std::shared_ptr<void> edition_;  ///< Each `CapturedUpdate` that is still good points to it.
   Window window_;
   std::int64_t round_ = 0;
   std::int64_t attempts_ = 0;
   Fault abandoned_ = {};  ///< The micro-batch at which this rank gave up the update.
   bool needs_values_ = false;
   bool stopping_ = false;
+  bool capturing_ = false;  ///< Inside `UpdateGraphs::capture`.
+  bool warned_left_out_ = false;
+  bool warned_unseen_ = false;
   bool warned_short_ = false;
   bool warned_zero_rate_ = false;
   std::optional<StepReport> error_;

@@ -55,12 +55,24 @@ class PassRunner final : public PassDriver {
     finish(0.0);
   }
 
-  void begin_round(std::int64_t round, std::int64_t rounds, float weight, std::int64_t samples) {
+  /// Drops what it knows of the back end's buffers, and any update that it has begun: for work that
+  /// goes into a graph, or that a graph has done.
+  void forget() {
+    mode_ = Mode::none;
+    std::ranges::fill(used_in_window_, 0.0F);
+    reducer_.forget_usage();
+    store_.invalidate();
+  }
+
+  /// Where a weight that is given by address must lie.
+  [[nodiscard]] float* own_weight() const { return reducer_.own_weight(); }
+
+  void begin_round(Round const& round, Number weight, std::int64_t samples) {
     weight_ = weight;
     samples_ = samples;
     for (std::size_t i = 0; i < tensors().size(); ++i) used_in_pass_[i] = !tensors()[i].declared;
     begin(Mode::training);
-    reducer_.begin_round(round, rounds, weight);
+    reducer_.begin_round(round, weight);
   }
 
   void begin_evaluation() { begin(Mode::evaluating); }
@@ -115,7 +127,7 @@ class PassRunner final : public PassDriver {
 
   [[nodiscard]] ScaleArrays scales() const override {
     require(running(), "this pass has finished");
-    return {scales_, mode_ == Mode::training && weight_ > 0 ? records_.own_counts() : nullptr};
+    return {scales_, mode_ == Mode::training && counts() ? records_.own_counts() : nullptr};
   }
 
   void* grad(std::size_t index, DType type) override {
@@ -145,7 +157,7 @@ class PassRunner final : public PassDriver {
       Tensor const& tensor = tensors()[i];
       bool const has_buffer = !tensor.options.frozen && model_.has_gradient[i] &&
                               (tensor.declared || tensor.grads != nullptr);
-      if (weight_ > 0 && used_in_pass_[i] && has_buffer) used_in_window_[i] = 1;
+      if (counts() && used_in_pass_[i] && has_buffer) used_in_window_[i] = 1;
     }
     mode_ = Mode::none;
   }
@@ -158,6 +170,9 @@ class PassRunner final : public PassDriver {
   static void require(bool holds, char const* otherwise) {
     if (!holds) refuse(otherwise);
   }
+
+  /// Whether the pass has tokens, as far as the host knows.
+  [[nodiscard]] bool counts() const { return weight_.address != nullptr || weight_.value > 0; }
 
   [[nodiscard]] std::vector<Tensor> const& tensors() const { return model_.tensors.all(); }
   [[nodiscard]] std::string const& name_of(std::size_t unit) const {
@@ -228,7 +243,7 @@ class PassRunner final : public PassDriver {
   std::size_t entered_ = 0;
   std::size_t left_ = 0;
   int scopes_ = 0;
-  float weight_ = 0;
+  Number weight_ = 0;
   std::int64_t samples_ = 0;
   std::vector<bool> used_in_pass_;
   std::vector<float> used_in_window_;

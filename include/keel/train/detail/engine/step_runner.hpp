@@ -10,7 +10,6 @@
 
 #include <keel/cpu/detail/streams.hpp>
 #include <keel/ops/call.hpp>
-#include <keel/policy/plan.hpp>
 #include <keel/train/detail/sharding/peer_exchange.hpp>
 #include <keel/train/detail/sharding/weight_store.hpp>
 #include <keel/train/detail/sharding/whole_tensors.hpp>
@@ -26,6 +25,12 @@ inline StepSettings for_engine(StepSettings settings, ShardLayout const& layout,
   settings.peers = peers_of(layout, plan, settings.has_transform());
   return settings;
 }
+
+/// What one verdict is about.
+struct Samples {
+  std::int64_t first;  ///< The position of its window.
+  std::int64_t samples;
+};
 
 /// Takes a window's sums through verdict and update, on the back end or, under offload, on the
 /// host.
@@ -95,12 +100,17 @@ class StepRunner {
   /// Runs or queues a window's step. Returns the verdict that all ranks act on
   /// now: this step's if the host is to `wait` or has had to anyway, and otherwise the one
   /// before's.
-  std::optional<Progress> run(Window const& window, bool wait) {
-    store_.invalidate();
+  std::optional<Progress> run(Samples window, bool wait) {
     if constexpr (!std::same_as<B, Cpu>) {
       if (offloaded()) return run_on_host(window);
     }
+    enqueue(window);
+    return verdict(wait);
+  }
 
+  /// All of `run` that a graph can hold. Not under offload.
+  void enqueue(Samples window) {
+    store_.invalidate();
     Progress const* const progress = step_.layout().progress;
     comm_.main().copy(&records_.own()->last_update, &progress->summary, sizeof(ElementSummary));
     comm_.main().copy(records_.own_counts(), fp8().counts, bytes_of<CastCounts>(fp8().weights));
@@ -109,9 +119,13 @@ class StepRunner {
     step_.decide({}, &facts);
     step_.update();
     store_.distribute_all();
+  }
+
+  /// The rest of it.
+  std::optional<Progress> verdict(bool wait) {
     if constexpr (!Streams<B>::asynchronous) return step_.progress();
 
-    comm_.main().copy(&copies()->verdicts[turn_], progress, sizeof(Progress));
+    comm_.main().copy(&copies()->verdicts[turn_], step_.layout().progress, sizeof(Progress));
     comm_.stamp(verdict_mark());
     if (wait) {
       comm_.wait(verdict_mark());
@@ -185,7 +199,8 @@ class StepRunner {
     return fetch(comm_.main(), summary.get());
   }
 
-  Progress run_on_host(Window const& window) {
+  Progress run_on_host(Samples window) {
+    store_.invalidate();
     Device<B> const& device = comm_.main();
     auto const phase = device.phase("keel offloaded step");
     auto* const counts = reinterpret_cast<CastCounts*>(copies() + 1);

@@ -6,9 +6,17 @@
 #include <vector>
 
 #include <keel/core/detail/step_record.hpp>
+#include <keel/core/number.hpp>
 #include <keel/train/detail/sharding/sharded_model.hpp>
 
 namespace keel::detail {
+
+/// One pass of each rank.
+struct Round {
+  std::int64_t batch;  ///< This rank's micro-batch, by its number in the update.
+  bool first;
+  bool last;
+};
 
 /// Carries each round's gradients to the accumulators of their owners, on the side queue.
 template <Backend B, Element T>
@@ -20,14 +28,19 @@ class Reducer {
         record_(record),
         sent_usage_(model.tensors.all().size()) {}
 
-  void begin_round(std::int64_t round, std::int64_t rounds, float weight) {
-    first_batch_ = round * plan().world;
-    first_ = round == 0;
-    last_ = round + 1 == rounds;
-    float* const own = arrays().tokens + plan().rank;
-    comm_.run([=](Device<B> const& device) { device.store(own, weight); });
+  /// A `weight` that is given by address must lie at `own_weight()`.
+  void begin_round(Round const& round, Number weight) {
+    first_batch_ = round.batch - plan().rank;
+    first_ = round.first;
+    last_ = round.last;
+    if (weight.address == nullptr) {
+      comm_.run([own = own_weight(), value = static_cast<float>(weight.value)](
+                    Device<B> const& device) { device.store(own, value); });
+    }
     if (plan().ordered()) comm_.all_gather(arrays().tokens, sizeof(float));
   }
+
+  [[nodiscard]] float* own_weight() const { return arrays().tokens + plan().rank; }
 
   [[nodiscard]] std::int64_t own_batch() const { return first_batch_ + plan().rank; }
 
@@ -76,6 +89,9 @@ class Reducer {
     if (plan().world > 1) comm_.all_reduce(arrays().usage, std::ssize(used));
   }
 
+  /// For when the back end may not have what was sent last.
+  void forget_usage() { sent_usage_.clear(); }
+
  private:
   [[nodiscard]] ShardPlan const& plan() const { return model_.plan; }
   [[nodiscard]] ShardBuffers const& arrays() const { return model_.arrays; }
@@ -108,8 +124,7 @@ class Reducer {
     Segment row;
     row.count = plan().world * bucket.shard_size;
     row.grads = to;
-    AddPieces<T> const op{to, fresh,      source, type, 0, arrays().tokens + plan().rank,
-                          1,  own_batch()};
+    AddPieces<T> const op{to, fresh, source, type, 0, own_weight(), 1, own_batch()};
     comm_.run([table = table_of(row), op, notes = &record_->pieces](Device<B> const& device) {
       device.elementwise(table, op, notes);
     });

@@ -59,9 +59,9 @@ void write_tensor(Device<B> const& device, Step& step, Tensor const& tensor,
 
 /// Gives every rank rank 0's weights of some borrowed tensors, and sets their masters.
 template <Backend B, std::predicate<std::size_t> Chosen>
-void broadcast_borrowed(ShardedModel<B> const& model, Step& step, Chosen chosen) {
+void broadcast_borrowed(ProcessGroup<B>& comm, ShardedModel<B> const& model, Step& step,
+                        Chosen chosen) {
   step.note_load();  // Also on a rank that holds no part of those weights.
-  ProcessGroup<B>& comm = model.comm;
   comm.follow();
   for (std::size_t index = 0; Tensor const& tensor : model.tensors.all()) {
     if (chosen(index++) && !tensor.declared && tensor.count > 0)

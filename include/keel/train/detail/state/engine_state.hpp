@@ -22,9 +22,21 @@ class EngineState final : public RankState<B> {
 
   [[nodiscard]] bool ranks_differ() const override { return false; }
 
+  /// The outer momentum of local steps is one more slot, after the rule's.
+  [[nodiscard]] int slots_of(std::size_t tensor) const override {
+    bool const outer = core_.has_outer_momentum() && !this->tensors().all()[tensor].options.frozen;
+    return Base::slots_of(tensor) + (outer ? 1 : 0);
+  }
+
   [[nodiscard]] std::vector<TensorSlice> slices() const override {
     ShardedModel<B> const& model = core_.model();
     std::vector<TensorSlice> list = Base::slices();
+    // The step's segments come first.
+    for (std::size_t i = 0; Segment const& segment : core_.step().segments()) {
+      if (segment.count == 0 || !core_.has_outer_momentum()) continue;
+      auto const slot = static_cast<std::size_t>(this->groups().of(segment).slots);
+      list[i++].slots[slot] = {core_.meetings().momentum(segment)};
+    }
     for (TensorSlice& slice : list) {
       bool const frozen = model.tensors.all()[slice.tensor].options.frozen;
       slice.everywhere = frozen || !model.plan.shards_state();
@@ -58,6 +70,7 @@ class EngineState final : public RankState<B> {
     require_values("save");
     Counters all = Base::counters();
     cursor().fields(WriteFields{all, "data."});
+    if (core_.has_outer_momentum()) all["outer.slots"] = "1";
     return all;
   }
 

@@ -51,7 +51,7 @@ class RunState {
   [[nodiscard]] virtual GroupTable const& groups() const = 0;
 
   /// How many slots a tensor has; 0 if it is frozen.
-  [[nodiscard]] int slots_of(std::size_t tensor) const {
+  [[nodiscard]] virtual int slots_of(std::size_t tensor) const {
     return tensors().all()[tensor].options.frozen ? 0 : groups().of(tensor).slots;
   }
 

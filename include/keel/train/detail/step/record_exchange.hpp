@@ -13,11 +13,11 @@ namespace keel::detail {
 struct AddLoss {
   LossRecord* record;
   Number loss;
-  double weight;
+  Number weight;
   std::int64_t samples;
   std::int64_t batch;
 
-  KEEL_HD void once() const { record->add(loss.read(), weight, samples, batch); }
+  KEEL_HD void once() const { record->add(loss.read(), weight.read(), samples, batch); }
   KEEL_HD static void each(std::int64_t /*index*/) {}
 };
 
@@ -41,7 +41,7 @@ class RecordExchange {
   [[nodiscard]] CastCounts* own_counts() const { return reinterpret_cast<CastCounts*>(own() + 1); }
   [[nodiscard]] LossRecord* evaluation() const { return &records()->evaluation; }
 
-  void add_loss(LossRecord* record, Number loss, double weight, std::int64_t samples,
+  void add_loss(LossRecord* record, Number loss, Number weight, std::int64_t samples,
                 std::int64_t batch) const {
     comm_.main().decide(AddLoss{record, loss, weight, samples, batch}, 0);
   }
