@@ -60,6 +60,7 @@ foreach(case IN ITEMS falls_back_from_damage reads_a_deepspeed_config recovers_w
 endforeach()
 if(TARGET keel::mpi)
   keel_gpt_test(gpt one_digest_on_any_ranks)
+  keel_gpt_test(gpt learns_by_local_steps)
   keel_gpt_test(resume resumes_on_other_ranks)
   keel_gpt_test(resume resumes_eight_bits_on_other_ranks)
   keel_gpt_test(resume saves_on_a_signal)

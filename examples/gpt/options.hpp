@@ -7,6 +7,7 @@
 
 #include <keel/core/parameters.hpp>
 #include <keel/policy/any.hpp>
+#include <keel/policy/local_steps.hpp>
 
 // What the programs hand to a back end, each of which is compiled apart.
 namespace gpt {
@@ -50,6 +51,7 @@ struct TrainOptions {
   keel::AnyClip clip;
   keel::LockedGlobalBatch batch;
   keel::Sharding sharding;
+  std::optional<keel::LocalSteps> local_steps;  ///< In place of `sharding`.
   bool recover = false;
   std::vector<std::string> notes;  ///< For rank 0 to print.
 

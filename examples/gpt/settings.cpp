@@ -91,6 +91,24 @@ keel::AnySchedule schedule_of(examples::Flags const& flags, std::int64_t steps) 
       .warmup = steps / 10, .total = std::max<std::int64_t>(steps, 1), .floor = 0.1, .start = 0.1};
 }
 
+std::optional<keel::LocalSteps> local_steps_of(examples::Flags const& flags,
+                                               keel::Sharding const& sharding) {
+  if (!flags.has("--local-steps")) {
+    if (flags.has("--outer")) throw std::runtime_error("--outer needs --local-steps");
+    return {};
+  }
+  if (sharding.stage > 0 || sharding.offload) {
+    throw std::runtime_error(
+        "--local-steps keeps all state on each rank's device, so it cannot "
+        "have a ZeRO stage or offload");
+  }
+  int const every = flags.integer("--local-steps", 1, 1);
+  std::string const outer = flags.choice("--outer");
+  if (outer == "diloco") return keel::LocalSteps::diloco(every);
+  // With no warm-up, since fairseq's is longer than most runs here.
+  return outer == "bmuf" ? keel::LocalSteps::bmuf(every, 0) : keel::LocalSteps{.every = every};
+}
+
 void check_state(TrainOptions const& options) {
   bool const int8 = options.state == "int8";
   if (options.state == "fp32" || options.model.precision == "bf16" ||
@@ -140,6 +158,7 @@ void read_policies(examples::Flags const& flags, TrainOptions& options) {
     check_output("--log", options.log, {config});
     apply_config(*config, flags, options);
   }
+  options.local_steps = local_steps_of(flags, options.sharding);
   options.state = flags.choice("--state");
   if (flags.choice("--random-bits") == "quadratic") {
     if (options.state != "stochastic")

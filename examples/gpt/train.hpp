@@ -51,6 +51,10 @@ void run_steps(Engine<B, T, Storage...>& engine, Backward<T, M>& model,
       save(engine, engine.rank(), options);
       saved = step;
     }
+    if (!engine.at_meeting()) {
+      keel::Meeting const meeting = engine.meet();
+      if (progress) std::printf("%s\n", to_string(meeting).c_str());
+    }
   } catch (keel::TrainingError const& error) {
     if (progress) progress->note(error.report());
     throw;
@@ -71,11 +75,15 @@ void train_with(M& machine, Comm const& comm, TrainOptions const& options, Stora
   // Divergence is always reported, but only --recover skips a finite step or goes back.
   keel::SpikeGuard spikes;
   if (!options.recover) spikes.warmup = std::numeric_limits<std::int64_t>::max();
-  Engine<decltype(machine.backend()), T, Storage...> engine{
-      machine.backend(), weights.params,     comm,
-      options.sharding,  options.rule,       storage...,
-      options.scale,     options.schedule,   options.clip,
-      options.batch,     Guards{spikes, {}}, options.recover ? keel::Recovery{} : no_recovery};
+  auto const engine_under = [&](keel::ShardingStrategy auto const& strategy) {
+    return Engine<decltype(machine.backend()), T, Storage...>{
+        machine.backend(), weights.params,     comm,
+        strategy,          options.rule,       storage...,
+        options.scale,     options.schedule,   options.clip,
+        options.batch,     Guards{spikes, {}}, options.recover ? keel::Recovery{} : no_recovery};
+  };
+  auto engine =
+      options.local_steps ? engine_under(*options.local_steps) : engine_under(options.sharding);
 
   if (engine.rank() == 0) {
     std::printf("%" PRId64 " parameters in %s, %zu tokens, %d rank(s)\n", weights.params.elements(),

@@ -30,6 +30,8 @@ constexpr examples::Flag own_flags[] = {
     {"--scale", "headroom|dynamic", "how the loss is scaled, by default in fp16 only"},
     {"--initial-scale", "X", "(4096)"},
     {"--recover", "", "retry overflows, skip spikes, and roll back a divergence"},
+    {"--local-steps", "H", "ranks train alone on their shares, and meet every H steps"},
+    {"--outer", "average|diloco|bmuf", "what they do with their weights when they meet"},
     {"--config", "FILE", "a DeepSpeed config, which flags override"},
     {"--log", "FILE", "one JSON object a step; --resume continues it"},
     {"--save", "DIR", "save at the end, also when SIGUSR1 or SIGTERM to any rank ends the run"},
@@ -75,6 +77,10 @@ gpt::TrainOptions read_options(examples::Flags const& flags) {
   if (!options.save && (flags.has("--save-every") || flags.has("--keep")))
     throw std::runtime_error("--save-every and --keep need --save");
   options.save_every = flags.integer("--save-every", 0, 0);
+  if (options.local_steps && options.save_every % options.local_steps->every != 0) {
+    throw std::runtime_error("--save-every is " + std::to_string(options.save_every) +
+                             ", but a save needs a meeting: give a multiple of --local-steps");
+  }
   options.keep = flags.integer("--keep", 3, 1);
   options.stop_after =
       flags.has("--stop-after") ? flags.integer("--stop-after", 0, 0) : options.steps;

@@ -113,6 +113,22 @@ def one_digest_on_any_ranks(folder):
     subprocess.run([script, PROGRAMS / "train_gpt", ENGLISH, flags, *runs], check=True)
 
 
+def learns_by_local_steps(folder):
+    log = folder / "log.jsonl"
+    flags = ["--text", ENGLISH, *TINY, "--global-batch", 8, "--steps", 42, "--lr", 0.01]
+    flags += ["--local-steps", 4, "--log", log, "--save", folder / "run", "--resume", folder / "run"]
+    for ranks, more in ((4, ["--stop-after", 20]), (2, [])):
+        command = [ROOT / "scripts/lib/mpirun.sh", ranks, PROGRAMS / "train_gpt", *flags, *more]
+        output = subprocess.check_output(list(map(str, command)), text=True)
+    assert "resumed after step 20" in output and "met after step 42: 2 step(s)" in output, output
+    steps = [json.loads(line) for line in log.read_text().splitlines()]
+    assert [step["samples"] for step in steps] == [2] * 20 + [4] * 22
+    meetings = {step["step"]: step["metrics"] for step in steps if "metrics" in step}
+    assert list(meetings) == list(range(4, 42, 4))
+    assert all(met["global_batch"] == 8 and met["drift"] > 0 for met in meetings.values()), meetings
+    assert meetings[40]["mean_loss"] < 0.7 * meetings[4]["mean_loss"], meetings
+
+
 def names_bad_input(folder):
     text = ["--text", ENGLISH]
     for arguments, message in [
@@ -132,6 +148,11 @@ def names_bad_input(folder):
         ([*text, "--precision", "mxfp8", "--width", 48], "--width is 48"),
         ([*text, "--precision", "fp8", "--device", "cuda", "--width", 24], "--width is 24"),
         ([*text, "--precision", "fp8", "--device", "cuda", "--sequence", 20], "--sequence is 20"),
+        ([*text, "--local-steps", 0], "--local-steps"),
+        ([*text, "--outer", "bmuf"], "--outer needs --local-steps"),
+        ([*text, "--local-steps", 4, "--zero", 1], "cannot have a ZeRO stage"),
+        ([*text, "--local-steps", 4, "--recover"], "cannot have a recovery policy"),
+        ([*text, "--local-steps", 4, "--save", folder / "run", "--save-every", 6], "is 6"),
         ([*text, "--lr", "fast"], "'fast'"),
         ([*text, "--lr", "-1"], "-1"),
         ([*text, "--heads", 5], "--heads is 5"),
