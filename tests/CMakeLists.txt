@@ -48,7 +48,7 @@ set(train_cases
   train/step/rate_test.cpp train/step/memory_test.cpp train/step/own_policy_test.cpp train/step/large_test.cpp
   train/step/diagnosis_test.cpp train/step/probes_test.cpp train/step/groups_test.cpp
   train/step/int8_test.cpp train/step/fp8_weights_test.cpp train/step/delayed_scale_test.cpp
-  train/recovery/optimizer_test.cpp)
+  train/recovery/optimizer_test.cpp policy/history_test.cpp)
 
 keel_unity(kernel_files kernel.cpp ${ops_cases} core/float16_test.cpp core/exact_sum_test.cpp
   math/elementary_test.cpp cpu/isa_test.cpp)

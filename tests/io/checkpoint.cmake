@@ -1,6 +1,6 @@
 # The checkpoint cases join the engine's suite, whose types they share. So they add little to build.
 set(both_back_ends io/checkpoint/rules_test.cpp io/checkpoint/own_policies_test.cpp
-  io/checkpoint/changed_model_test.cpp io/checkpoint/background_test.cpp)
+  io/checkpoint/changed_model_test.cpp policy/engine_history_test.cpp io/checkpoint/background_test.cpp)
 set(checkpoint_cases
   io/checkpoint/resume_test.cpp io/checkpoint/damage_test.cpp io/checkpoint/keep_test.cpp
   io/checkpoint/crash_test.cpp io/checkpoint/format_test.cpp io/checkpoint/weights_test.cpp

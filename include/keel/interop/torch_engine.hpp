@@ -96,8 +96,8 @@ class TorchEngine : detail::TorchModel<B, T>, Engine<B, T, Policies...> {
   using Base::abandon_update, Base::attempts, Base::clear_error, Base::digest, Base::done,
       Base::evaluate, Base::grad_stats, Base::loss_scale, Base::lr, Base::master,
       Base::micro_batches, Base::norms, Base::probes, Base::rank, Base::report, Base::request_stop,
-      Base::set_group, Base::set_lr, Base::slot, Base::track_norms, Base::updates, Base::warnings,
-      Base::window, Base::world;
+      Base::set_group, Base::set_lr, Base::slot, Base::start_decay, Base::track_norms,
+      Base::updates, Base::warnings, Base::window, Base::world;
 
  private:
   Base& base() { return *this; }

@@ -97,8 +97,9 @@ class TorchOptimizer : detail::TorchModel<B, T>, Optimizer<B, T, Policies...> {
   [[nodiscard]] std::vector<std::string> const& load_notes() const { return notes_; }
 
   using Base::attempts, Base::clear_error, Base::grad_stats, Base::loss_scale, Base::lr,
-      Base::master, Base::norms, Base::probes, Base::report, Base::set_group, Base::set_lr,
-      Base::slot, Base::state_bytes, Base::track_norms, Base::updates;
+      Base::master, Base::norms, Base::probes, Base::report, Base::set_batch, Base::set_group,
+      Base::set_lr, Base::slot, Base::start_decay, Base::state_bytes, Base::track_norms,
+      Base::updates;
 
  private:
   Base& base() { return *this; }

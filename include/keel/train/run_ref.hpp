@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <memory>
+#include <type_traits>
 
 #include <keel/train/detail/state/run_state.hpp>
 
@@ -18,7 +19,7 @@ concept Checkpointable = requires(T& owner) {
 class RunRef {
  public:
   template <class Run>
-    requires(!std::same_as<Run, RunRef> && Checkpointable<Run>)
+    requires(!std::same_as<std::remove_const_t<Run>, RunRef> && Checkpointable<Run>)
   /// `run` must outlive it, and stay where it is.
   RunRef(Run& run)
       : run_(&run), state_([](void* held) { return run_state(*static_cast<Run*>(held)); }) {}

@@ -40,6 +40,19 @@ __device__ Cause this_detector_needs_KEEL_HD(D const& detector, typename D::Stat
   return Finding(detector.inspect(state, facts)).cause;
 }
 
+template <Schedule S>
+__device__ double this_schedule_needs_KEEL_HD(S const& schedule, std::int64_t count) {
+  if constexpr (DecaysOnCall<S>) {
+    if (count > 0) return schedule.decaying_from(count).rate_factor(count);
+  }
+  return schedule.rate_factor(count);
+}
+
+template <Schedule S>
+__device__ double this_schedule_needs_KEEL_HD(Counted<S> const& counted, std::int64_t count) {
+  return this_schedule_needs_KEEL_HD(counted.schedule, count);
+}
+
 template <DecisionSet D>
 __device__ double this_policy_needs_KEEL_HD(D const& policies, PolicyProgress<D>& state,
                                             StepFacts const& facts) {
@@ -48,8 +61,13 @@ __device__ double this_policy_needs_KEEL_HD(D const& policies, PolicyProgress<D>
   if constexpr (requires { policies.scale.exhausted(state.scale); }) {
     if (policies.scale.exhausted(state.scale)) return 0;
   }
-  return policies.scale.scale(state.scale) * policies.clip.clip_factor(facts) *
-         policies.schedule.rate_factor(facts.updates);
+  double const others = policies.scale.scale(state.scale) *
+                        this_schedule_needs_KEEL_HD(policies.schedule, facts.updates);
+  if constexpr (StatefulClip<typename D::Clip>) {
+    return others * policies.clip.clip_factor(state.clip, facts);
+  } else {
+    return others * policies.clip.clip_factor(facts);
+  }
 }
 
 /// Kernels call this with their operation or task.

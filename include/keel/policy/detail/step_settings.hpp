@@ -87,7 +87,7 @@ struct GroupSettings {
   template <UpdateRule Rule>
   static std::int64_t workspace_of([[maybe_unused]] std::string const& bytes,
                                    [[maybe_unused]] Shape const& shape) {
-    if constexpr (Transforms<Rule> && requires(Rule const rule) { rule.workspace(shape); }) {
+    if constexpr (Transforms<Rule> && requires(Rule const own) { own.workspace(shape); }) {
       return static_cast<std::int64_t>(object_from<Rule>(bytes).workspace(shape));
     } else {
       return 0;
