@@ -59,7 +59,7 @@ plan::Plan make_plan(examples::Flags const& flags) {
 
   keel::DeepSpeedOptions const options{
       .world = static_cast<int>(*world), .overrides = overrides, .allow_unresolved = true};
-  plan::Plan plan{keel::read_deepspeed(*path, options), options.world};
+  plan::Plan plan{keel::read_any_deepspeed(*path, options), options.world};
   if (plan.unresolved("train_batch_size")) {
     std::string keys = "train_batch_size";
     for (char const* key : {"train_micro_batch_size_per_gpu", "gradient_accumulation_steps"}) {

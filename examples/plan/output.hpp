@@ -21,7 +21,7 @@ inline void print_json(std::ostream& out, Json const& value) {
 }
 
 inline Json as_json(Plan const& plan) {
-  keel::DeepSpeedConfig const& config = plan.config;
+  keel::AnyDeepSpeedConfig const& config = plan.config;
   Json json;
   json["world_size"] = plan.world;
   json["global_batch"] = config.batch.samples;

@@ -14,7 +14,7 @@ void require(bool holds) {
   if (!holds) std::abort();
 }
 
-void check(keel::DeepSpeedConfig const& config) {
+void check(keel::AnyDeepSpeedConfig const& config) {
   std::visit([](auto const& rule) { rule.validate(); }, config.rule);
   config.scale.validate();
   config.clip.validate();
@@ -44,9 +44,10 @@ extern "C" int LLVMFuzzerTestOneInput(std::uint8_t const* data, std::size_t size
                                  .allow_unresolved = size % 5 != 0};
   if (size % 3 == 1) options.defaults = values;
   if (size % 3 == 2) options.overrides = values;
-  keel::DeepSpeedConfig config;
+  keel::AnyDeepSpeedConfig config;
   try {
-    config = keel::parse_deepspeed({reinterpret_cast<char const*>(data), size}, options, "input");
+    config =
+        keel::parse_any_deepspeed({reinterpret_cast<char const*>(data), size}, options, "input");
   } catch (std::invalid_argument const& error) {
     std::string_view const message = error.what();
     require(message.starts_with("keel: input: ") && message.find('\n') == std::string_view::npos);

@@ -1,5 +1,6 @@
 keel_unity(deepspeed_files deepspeed.cpp io/deepspeed/syntax_test.cpp io/deepspeed/keys_test.cpp
-  io/deepspeed/batch_test.cpp io/deepspeed/schedule_test.cpp)
+  io/deepspeed/batch_test.cpp io/deepspeed/schedule_test.cpp
+  io/deepspeed/tensor_rules_test.cpp)
 keel_suite(deepspeed ${deepspeed_files})
 target_link_libraries(deepspeed_tests PRIVATE keel::deepspeed)
 keel_unoptimised(deepspeed_tests)

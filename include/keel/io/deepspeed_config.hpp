@@ -7,7 +7,9 @@
 #include <vector>
 
 #include <keel/core/element.hpp>
+#include <keel/io/deepspeed_muon.hpp>
 #include <keel/policy/any.hpp>
+#include <keel/policy/lamb.hpp>
 
 // What goes into the reader of DeepSpeed configs, and what comes out. It needs no JSON library.
 namespace keel {
@@ -60,7 +62,7 @@ struct DeepSpeedSetting {
   Origin origin;
 };
 
-/// A config as keel's policies, each of them checked.
+/// A config as keel's policies, each of them checked. For LAMB and Muon, see `AnyDeepSpeedConfig`.
 struct DeepSpeedConfig {
   DType precision = DType::f32;
   std::variant<AdamW, Adam, Sgd, Lion> rule;
@@ -74,6 +76,24 @@ struct DeepSpeedConfig {
   std::vector<DeepSpeedSetting> settings;  ///< Each value in force, and where it came from.
   std::vector<std::string> ignored;   ///< "key: why it has no effect", to be shown to the user.
   std::vector<std::string> warnings;  ///< What may not be as the user meant.
+};
+
+/// A `DeepSpeedConfig` whose rule is any that keel has for a config. Later versions may add to
+/// them, so give a visitor an `auto` case. It does not convert to a `DeepSpeedConfig`, in which
+/// another rule would have to stand for LAMB or Muon.
+struct AnyDeepSpeedConfig {
+  DType precision = DType::f32;
+  std::variant<AdamW, Adam, Sgd, Lion, Lamb, MuonWith<AdamW>, MuonWith<Adam>> rule;
+  AnyScale scale;
+  AnyClip clip;
+  AnySchedule schedule;
+  Sharding sharding;
+  LockedGlobalBatch batch;
+  std::optional<std::int64_t> steps;
+
+  std::vector<DeepSpeedSetting> settings;
+  std::vector<std::string> ignored;
+  std::vector<std::string> warnings;
 };
 
 }  // namespace keel

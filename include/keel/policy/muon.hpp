@@ -47,6 +47,8 @@ struct Muon {
   double eps = 1e-7;  ///< The least that a matrix is divided by, in place of its norm.
   /// The type in which CUDA iterates: bf16 or f32. CBLAS, and GPUs before Ampere, have only f32.
   DType precision = DType::bf16;
+  /// A tensor is a stack of separate matrices in its last two dimensions, as experts' weights are.
+  bool stacked = false;
 
   static constexpr int slots = 1;
   static constexpr unsigned second_moments = 0;
@@ -77,7 +79,8 @@ struct Muon {
                  {"iterations", iterations},
                  {"polynomial", concat(polynomial[0], ", ", polynomial[1], ", ", polynomial[2])},
                  {"eps", eps},
-                 {"precision", name_of(precision)}});
+                 {"precision", name_of(precision)},
+                 {"stacked", stacked}});
   }
   void validate() const {
     using detail::check_setting, detail::refuse;
@@ -116,7 +119,22 @@ struct Muon {
 
   template <Backend B>
   void transform(Context<B>& products, WholeTensor const& tensor) const {
-    detail::Matrix<float> const whole = matrix_of(tensor.shape, tensor.values);
+    detail::Matrix<float> matrix = matrix_of(tensor.shape, tensor.values);
+    for (; matrix.data != tensor.values + tensor.count; matrix.data += matrix.count())
+      orthogonalise<B>(products, matrix, tensor.workspace);
+  }
+
+  template <math::Value V>
+  KEEL_HD KEEL_INLINE static void apply(Coefficients const& c, V& weight, V grad, V* slot,
+                                        V direction) {
+    slot[0] = c.memory(slot[0], grad);
+    weight -= math::fma(c.lr, direction, c.decay * weight);
+  }
+
+ private:
+  template <Backend B>
+  void orthogonalise(Context<B>& products, detail::Matrix<float> const& whole,
+                     float* scratch) const {
     std::int64_t const unit = (transposed ? whole.columns : whole.rows) / shares();
     std::int64_t first = 0;
     for (int const share : shares() > 1 ? split : decltype(split){1}) {
@@ -128,20 +146,12 @@ struct Muon {
       double const inputs = transposed ? part.rows : part.columns;
       products.with_type(precision, [&](auto type) {
         detail::newton_schulz<decltype(type)>(
-            products, {polynomial, iterations, eps, gain(outputs, inputs)}, part, tensor.workspace);
+            products, {polynomial, iterations, eps, gain(outputs, inputs)}, part, scratch);
       });
       first += outputs;
     }
   }
 
-  template <math::Value V>
-  KEEL_HD KEEL_INLINE static void apply(Coefficients const& c, V& weight, V grad, V* slot,
-                                        V direction) {
-    slot[0] = c.memory(slot[0], grad);
-    weight -= math::fma(c.lr, direction, c.decay * weight);
-  }
-
- private:
   [[nodiscard]] std::string split_text() const {
     std::string text;
     for (int const share : split)
@@ -167,8 +177,10 @@ struct Muon {
       refuse("Muon needs two dimensions or more, but the shape is ", to_string(shape),
              "; give Parameters the whole shape, and leave vectors to AdamW");
     }
-    std::int64_t const outputs = transposed ? shape.dims.back() : shape.dims.front();
-    std::int64_t const inputs = detail::checked_count(name(), shape) / outputs;
+    Shape one = shape;
+    if (stacked) one.dims.erase(one.dims.begin(), one.dims.end() - 2);
+    std::int64_t const outputs = transposed ? one.dims.back() : one.dims.front();
+    std::int64_t const inputs = detail::checked_count(name(), one) / outputs;
     if (detail::greatest(outputs, inputs) > INT_MAX)
       refuse("Muon takes fewer than 2^31 rows and columns, but the shape is ", to_string(shape));
     if (outputs % shares() != 0) {

@@ -4,10 +4,6 @@
 
 namespace test {
 
-std::string optimizer_key(std::string_view type, std::string_view params = {}) {
-  return concat(R"("optimizer": {"type": ")", type, R"(", "params": {)", params, "}}");
-}
-
 std::string const all_auto = R"({
   "train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto",
   "gradient_accumulation_steps": "auto", "gradient_clipping": "auto",
@@ -148,7 +144,7 @@ TEST_CASE("every setting that has no effect is listed") {
 }
 
 TEST_CASE("a setting that would change the mathematics is refused by name") {
-  check_bad(optimizer_key("Lamb", R"("bias_correction": false, "max_coeff": 1)"), {"\"Lamb\""});
+  check_bad(optimizer_key("OneBitLamb", R"("freeze_step": 1)"), {"\"OneBitLamb\""});
   check_bad(optimizer_key("Adam", R"("amsgrad": true)"), {"optimizer.params.amsgrad"});
   check_bad(optimizer_key("Adam", R"("bias_correction": "false")"), {"bias_correction"});
   check_bad(optimizer_key("SGD", R"("dampening": 0.1)"), {"dampening = 0.1"});

@@ -87,16 +87,32 @@ def memory_follows_stage_rule_and_offload():
     assert 18 / 4 < bytes_each(stage=3)[0] < 18 / 4 + 1
     assert 2 + 12 < bytes_each("Lion")[0] < 2 + 12 + 1
     assert 2 + 8 < bytes_each("SGD")[0] < 2 + 8 + 1
+    assert 2 + 16 < bytes_each("Lamb")[0] < 2 + 16 + 1
+    # One slot. The scratch is three of the largest matrix, a 96th of the model, and two squares.
+    scratch = bytes_each("Muon")[0] - bytes_each("Lion")[0]
+    assert 3.5 * 4 / 96 < scratch < 5 * 4 / 96, scratch
     assert bytes_each(precision="fp32")[0] != bytes_each()[0]
     device, host = bytes_each(stage=2, cpu_offload=True)
     assert 2 < device < 3 and host > 16 / 4
+
+
+def muon_is_planned_with_its_limits():
+    file = {"train_batch_size": 4, "optimizer": {"type": "Muon", "params": {"muon_lr": 0.05}}}
+    result = plan(file, 2, "--params", 32 * 12 * 64**2)
+    rates = [result["settings"][f"optimizer.params.{half}_lr"] for half in ("muon", "adam")]
+    assert rates == [0.05, 3e-4] and "width 64" in result["memory"]["note"]
+    assert plan(file, 2, "--params", 100)["memory"] is None
+    offloaded = file | {"zero_optimization": {"stage": 2, "cpu_offload": True}}
+    assert "CUDA the engine refuses Muon" in run(offloaded, "--world-size", 2, "--params", "1e9")
+    assert "refuses" not in run(file, "--world-size", 2)
 
 
 def refusals_exit_2():
     good = {"train_batch_size": 4}
     for config, flags, part in [
         (AUTO, [], "--global-batch"),
-        (good | {"optimizer": {"type": "Lamb"}}, [], "Lamb"),
+        (good | {"optimizer": {"type": "OneBitLamb"}}, [], "OneBitLamb"),
+        (good | {"optimizer": {"type": "Lamb"}, "sparse_attention": {"block": 16}}, [], "sparse"),
         (b'{\n"train_batch_size": SIZE}', [], "line 2, column 21"),
         (good, ["--params", "7.5"], "'7.5'"),
         (good, ["--world-size", 0], "--world-size"),
@@ -129,5 +145,6 @@ if __name__ == "__main__":
     flags_override_the_file()
     flags_are_decimal_and_the_last_counts()
     memory_follows_stage_rule_and_offload()
+    muon_is_planned_with_its_limits()
     refusals_exit_2()
     any_text_stays_text()

@@ -14,10 +14,20 @@ namespace test {
 
 using keel::detail::concat;
 
+inline std::string optimizer_key(std::string_view type, std::string_view params = {}) {
+  return concat(R"("optimizer": {"type": ")", type, R"(", "params": {)", params, "}}");
+}
+
 /// A config of `members` and a batch size.
 inline keel::DeepSpeedConfig with(std::string const& members,
                                   keel::DeepSpeedOptions const& options = {}) {
   return keel::parse_deepspeed(R"({"train_batch_size": 8, )" + members + "}", options);
+}
+
+/// The same, where LAMB and Muon are welcome.
+inline keel::AnyDeepSpeedConfig with_any(std::string const& members,
+                                         keel::DeepSpeedOptions const& options = {}) {
+  return keel::parse_any_deepspeed(R"({"train_batch_size": 8, )" + members + "}", options);
 }
 
 inline void check_bad(std::string const& members, std::initializer_list<std::string_view> parts) {

@@ -38,11 +38,12 @@ inline std::string path_of(std::string_view section, std::string_view name) {
 
 class Audit {
  public:
-  explicit Audit(Source& source) : source_(source) {
+  Audit(Source& source, std::string_view optimizer) : source_(source) {
     for (KeyGroup const& group : known_keys) {
+      auto& list = group.optimizer.empty() || group.optimizer == optimizer ? keys_ : others_keys_;
       for (std::string_view rest = group.names; !rest.empty();) {
-        keys_.push_back({rest.substr(0, rest.find(' ')), &group});
-        rest.remove_prefix(least(keys_.back().name.size() + 1, rest.size()));
+        list.push_back({rest.substr(0, rest.find(' ')), &group});
+        rest.remove_prefix(least(list.back().name.size() + 1, rest.size()));
       }
     }
     survey(source.root, "");
@@ -117,6 +118,9 @@ class Audit {
                std::string_view section) {
     std::string const name = lower_case(node.key);
     auto const is_path = [&](Key const& k) { return path == path_of(k.group->section, k.name); };
+    if (auto const other = std::ranges::find(others_keys_, node.key, &Key::name);
+        other != others_keys_.end() && other->group->section == section)
+      refuse("unknown key '", path, "'; it needs optimizer.type ", other->group->optimizer);
     if (name.find('.') != std::string::npos && ++guesses_ <= max_guesses &&
         std::ranges::any_of(keys_, is_path))
       return source_.warn("the key '", path,
@@ -130,7 +134,8 @@ class Audit {
              key->group->use != Use::warned && distance <= (name.size() < 8 ? 1U : 2U) &&
              object.member(key->name) == nullptr;
     }
-    // DeepSpeed passes these on as arguments, and fails on any that it does not know.
+    // DeepSpeed passes these on as arguments, and except for Muon fails on any that it does not
+    // know.
     if (section.ends_with(".params")) refuse(message, key != nullptr ? "" : names_in(section));
     if (slip) refuse(message);
     if (key != nullptr) source_.warn(message);
@@ -167,6 +172,7 @@ class Audit {
 
   Source& source_;
   std::vector<Key> keys_;
+  std::vector<Key> others_keys_;  ///< Those of other optimizers.
   std::vector<Entry> entries_;
   int guesses_ = 0;
 };

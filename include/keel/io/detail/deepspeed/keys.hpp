@@ -25,6 +25,7 @@ struct KeyGroup {
   /// Why such a key has no effect, where it has none; or what a warned or refused one asks for.
   std::string_view reason = "the other settings leave it unused";
   bool (*in_force)(JsonNode const&) = nullptr;
+  std::string_view optimizer = {};  ///< The one type that has these keys. The first match counts.
 };
 
 /// A block is on if its `enabled` is, or with none of its own, if one further in is.
@@ -40,6 +41,7 @@ inline bool is_on(JsonNode const& node) {
 
 inline bool is_off(JsonNode const& node) { return node.flag() == false; }
 inline bool is_not_zero(JsonNode const& node) { return node.number().value_or(0) != 0; }
+inline bool is_not_five(JsonNode const& node) { return node.number().value_or(5) != 5; }
 inline bool is_above_one(JsonNode const& node) { return node.number().value_or(1) > 1; }
 inline bool is_resumed(JsonNode const& node) { return node.number().value_or(-1) != -1; }
 
@@ -133,6 +135,18 @@ inline constexpr KeyGroup known_keys[] = {
     {"optimizer", Use::inert, "legacy_fusion", own_tuning},
     {"optimizer.params", Use::read,
      "lr betas eps weight_decay momentum nesterov adam_w_mode torch_adam max_grad_norm"},
+    {.section = "optimizer.params",
+     .use = Use::read,
+     .names = "bias_correction eps_inside_sqrt max_coeff min_coeff",
+     .optimizer = "Lamb"},
+    {.section = "optimizer.params",
+     .use = Use::read,
+     .names = "muon_lr adam_lr ns_method",
+     .optimizer = "Muon"},
+    {"optimizer.params", Use::warned, "ns_steps",
+     "another number of iterations, but DeepSpeed and keel take 5", is_not_five, "Muon"},
+    {"optimizer.params", Use::refused, "per_head_muon", "Muon on each attention head", is_on,
+     "Muon"},
     {"optimizer.params", Use::inert, "fused foreach capturable differentiable set_grad_none",
      own_tuning},
     {"optimizer.params", Use::refused, "amsgrad maximize", "another update rule", is_on},
@@ -162,7 +176,7 @@ inline constexpr KeyGroup known_keys[] = {
      "zero_hpz_partition_size mics_shard_size mics_hierarchical_params_gather leaf_module "
      "override_module_apply pipeline_loading_checkpoint log_trace_cache_warnings "
      "compute_grad_norm retain_gpu_grad_partition_until_step parameter_alignment reflow "
-     "enable_sanity_checks stage3_allgather_sequential "
+     "enable_sanity_checks stage3_allgather_sequential save_muon_momentum_buffer_in_memory "
      "prefetch_bucket_size stage3_prefetch_bucket_size max_live_parameters "
      "stage3_max_live_parameters max_reuse_distance stage3_max_reuse_distance "
      "param_persistence_threshold stage3_param_persistence_threshold "

@@ -5,11 +5,14 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <tuple>
+#include <utility>
 #include <variant>
 
+#include <keel/io/detail/deepspeed/rates.hpp>
 #include <keel/io/detail/deepspeed/source.hpp>
 
-// The optimizer and the scheduler, which share the learning rate, and clipping.
+// The optimizer, the scheduler and clipping.
 namespace keel::detail::deepspeed {
 
 class Optimization {
@@ -17,26 +20,27 @@ class Optimization {
   /// Reads the two types alone: one that keel lacks is a better error than its parameters.
   explicit Optimization(Source& source)
       : source_(source),
-        optimizer_(read_type("optimizer", {"Adam", "AdamW", "SGD", "Lion"})),
-        scheduler_(read_type("scheduler", {"WarmupLR", "WarmupDecayLR", "WarmupCosineLR"})) {}
+        optimizer_(read_type("optimizer", {"Adam", "AdamW", "SGD", "Lion", "Lamb", "Muon"})),
+        scheduler_(read_type("scheduler", {"WarmupLR", "WarmupDecayLR", "WarmupCosineLR"})),
+        rates_(source, scheduler_) {}
+
+  /// The optimizer's; empty if the file has none.
+  [[nodiscard]] std::string_view type() const { return optimizer_; }
 
   void read() {
     DeepSpeedOptions const& options = source_.options;
     source_.config.steps = options.overrides.total_steps ? options.overrides.total_steps
                                                          : options.defaults.total_steps;
-    read_rule();
+    source_.config.rule = read_rule();
     std::visit([](auto const& rule) { rule.validate(); }, source_.config.rule);
     source_.config.schedule = scheduler_.empty() ? AnySchedule(programs_warmup()) : read_schedule();
-    read_clip();
+    warn_of_sharding(read_clip());
   }
 
  private:
   using Values = DeepSpeedValues;
+  using Rule = decltype(AnyDeepSpeedConfig::rule);
   using Decay = DeepSpeedSchedule::Decay;
-
-  static constexpr char const* lr_key = "optimizer.params.lr";
-  static constexpr char const* max_key = "scheduler.params.warmup_max_lr";
-  static constexpr double usual_lr = 1e-3;
 
   std::string_view read_type(std::string_view section,
                              std::initializer_list<std::string_view> names) {
@@ -49,92 +53,94 @@ class Optimization {
     return type;
   }
 
-  /// Where the file has no optimizer, the program's values take its place.
-  double setting(std::string_view name, double implied, void (*check)(std::string_view, double),
-                 Field<double> field) {
-    std::string const key = concat("optimizer.params.", name);
-    auto const usual = source_.options.defaults.*field;
-    if (!optimizer_.empty() || !usual || source_.options.overrides.*field) {
-      return source_.real(key, implied, check, field);
-    }
-    check(key, *usual);
-    return source_.record(key, Found{*usual, Origin::program});
-  }
-
   void list_unused(std::string_view name, Field<double> field) {
     if (source_.options.overrides.*field)
       source_.config.ignored.push_back(
           concat("the program's ", name, ": ", optimizer_, " has no such setting"));
   }
 
-  void read_rule() {
+  double read_decay(double implied) {
+    return read_parameter(source_, "weight_decay", implied, check_coefficient,
+                          &Values::weight_decay);
+  }
+
+  double read_eps(double implied) {
+    return read_parameter(source_, "eps", implied, check_coefficient, &Values::eps);
+  }
+
+  std::pair<double, double> read_betas(double implied_second) {
+    JsonNode const* const betas = source_.read("optimizer.params.betas");
+    if (betas != nullptr && betas->members.size() != 2 && betas->word() != "auto") {
+      refuse("optimizer.params.betas must be a list of 2 numbers, but is ", betas->shown());
+    }
+    return {read_parameter(source_, "betas[0]", 0.9, check_beta, &Values::beta1),
+            read_parameter(source_, "betas[1]", implied_second, check_beta, &Values::beta2)};
+  }
+
+  Rule read_rule() {
     bool const l2 =
         optimizer_ == "Adam" && source_.written<bool>("optimizer.params.adam_w_mode") == false;
     bool const adamw = optimizer_.empty() || (optimizer_.starts_with("Adam") && !l2);
     source_.record_word("optimizer.type", adamw ? "AdamW" : optimizer_,
                         optimizer_.empty() ? Origin::implied : Origin::file);
-    read_rate();
+    if (optimizer_ == "Lamb") return read_lamb();
+    if (optimizer_ == "Muon") return read_muon();
+    double const lr = rates_.read_peak();
     // DeepSpeed's own optimizers have no decay unless it is asked for; PyTorch's AdamW has.
     bool const torch = adamw && source_.written<bool>("optimizer.params.torch_adam") == true;
-    double const decay =
-        setting("weight_decay", torch || optimizer_.empty() ? AdamW{}.weight_decay : 0,
-                check_coefficient, &Values::weight_decay);
-    auto& rule = source_.config.rule;
+    double const decay = read_decay(torch || optimizer_.empty() ? AdamW{}.weight_decay : 0);
     if (optimizer_ == "SGD") {
       list_unused("beta1", &Values::beta1);
       list_unused("beta2", &Values::beta2);
       list_unused("eps", &Values::eps);
-      rule = Sgd{lr_, source_.real("optimizer.params.momentum", 0, check_beta), decay,
+      return Sgd{lr, source_.real("optimizer.params.momentum", 0, check_beta), decay,
                  source_.flag("optimizer.params.nesterov", false)};
-      return;
     }
-    JsonNode const* const betas = source_.read("optimizer.params.betas");
-    if (betas != nullptr && betas->members.size() != 2 && betas->word() != "auto") {
-      refuse("optimizer.params.betas must be a list of 2 numbers, but is ", betas->shown());
-    }
-    double const beta1 = setting("betas[0]", 0.9, check_beta, &Values::beta1);
-    double const beta2 = setting("betas[1]", 0.999, check_beta, &Values::beta2);
+    auto const [beta1, beta2] = read_betas(0.999);
     if (optimizer_ == "Lion") {
       list_unused("eps", &Values::eps);
-      rule = Lion{lr_, beta1, beta2, decay};
-      return;
+      return Lion{lr, beta1, beta2, decay};
     }
-    double const eps = setting("eps", 1e-8, check_coefficient, &Values::eps);
-    if (l2) {
-      rule = Adam{lr_, beta1, beta2, eps, decay};
-      return;
-    }
-    rule = AdamW{lr_, beta1, beta2, eps, decay};
+    double const eps = read_eps(1e-8);
+    if (l2) return Adam{lr, beta1, beta2, eps, decay};
     if (optimizer_.empty())
-      source_.warn("the file names no optimizer, so it is AdamW with lr ", lr_);
+      source_.warn("the file names no optimizer, so it is AdamW with lr ", lr);
     if (optimizer_ == "Adam" && decay > 0 && !source_.has("optimizer.params.adam_w_mode")) {
       source_.warn("optimizer.type Adam means AdamW, as in DeepSpeed; for L2 decay, set ",
                    "optimizer.params.adam_w_mode to false");
     }
+    return AdamW{lr, beta1, beta2, eps, decay};
   }
 
-  /// `WarmupLR` and `WarmupDecayLR` give rates, not ratios, and the optimizer's gives way to them.
-  void read_rate() {
-    bool const absolute = scheduler_ == "WarmupLR" || scheduler_ == "WarmupDecayLR";
-    std::optional<double> peak = absolute ? source_.written<double>(max_key) : std::nullopt;
-    if (scheduler_ == "WarmupDecayLR" && !source_.has(max_key)) peak = usual_lr;
-    std::optional<double> const own = source_.written<double>(lr_key);
-    if (peak) check_coefficient(max_key, *peak);
-    if (peak && !source_.options.overrides.lr) {
-      Origin const origin = source_.has(max_key) ? Origin::file : Origin::implied;
-      lr_ = source_.record(lr_key, Found{*peak, origin});
-      if (own != peak && (own || origin == Origin::implied)) {
-        source_.warn("the peak rate is ", *peak, ", from ", max_key,
-                     origin == Origin::implied ? " by default" : "", "; as in DeepSpeed, ", lr_key,
-                     " has no effect");
-      }
-    } else {
-      lr_ = setting("lr", usual_lr, check_coefficient, &Values::lr);
-      if (peak && peak != lr_ && source_.has(max_key)) {
-        source_.overridden(max_key, to_json(*peak), to_json(lr_));
-      }
-    }
-    files_peak_ = peak.value_or(own.value_or(lr_));
+  Lamb read_lamb() {
+    Lamb lamb{.lr = rates_.read_peak(), .weight_decay = read_decay(0), .always_adapt = true};
+    std::tie(lamb.beta1, lamb.beta2) = read_betas(0.999);
+    lamb.eps = read_eps(1e-8);
+    lamb.eps_inside_sqrt = source_.flag("optimizer.params.eps_inside_sqrt", false);
+    bool const corrects = source_.flag("optimizer.params.bias_correction", true);
+    lamb.bias_correction = corrects ? BiasCorrection::rate : BiasCorrection::none;
+    lamb.min_trust = source_.real("optimizer.params.min_coeff", 0.01, check_coefficient);
+    lamb.max_trust = source_.real("optimizer.params.max_coeff", 10, check_coefficient);
+    check_setting("optimizer.params.min_coeff", lamb.min_trust, lamb.min_trust <= lamb.max_trust,
+                  concat("at most max_coeff, ", lamb.max_trust));
+    return lamb;
+  }
+
+  Rule read_muon() {
+    auto const [muon_lr, adam_lr] = rates_.read_halves();
+    double const decay = read_decay(0);
+    Muon const muon{muon_lr, source_.real("optimizer.params.momentum", 0.95, check_beta), decay};
+    auto const [beta1, beta2] = read_betas(0.95);
+    double const eps = read_eps(1e-10);
+    constexpr char const* method = "optimizer.params.ns_method";
+    if (!source_.choice(method, {"gram", "standard"}).empty())
+      source_.config.ignored.push_back(concat(method, ": the methods differ only in rounding"));
+    if (source_.written<bool>("optimizer.params.nesterov") == false)
+      source_.warn("optimizer.params.nesterov is false, but as in DeepSpeed, Muon always has it");
+    // With no decay the two are the same, and more programs are built for AdamW.
+    if (source_.flag("optimizer.params.adam_w_mode", true) || decay == 0)
+      return MuonWith<AdamW>{muon, {adam_lr, beta1, beta2, eps, decay}};
+    return MuonWith<Adam>{muon, {adam_lr, beta1, beta2, eps, decay}};
   }
 
   /// With no scheduler in the file, an overriding warm-up is a line from 0.
@@ -174,7 +180,7 @@ class Optimization {
       schedule.floor = source_.real("scheduler.params.cos_min_ratio", 1e-4, check_coefficient);
     } else {
       schedule.decay = scheduler_ == "WarmupLR" ? Decay::none : Decay::linear;
-      schedule.floor = schedule.start = read_lowest_ratio();
+      schedule.floor = schedule.start = rates_.read_lowest_ratio();
     }
     if (schedule.decay != Decay::none) schedule.total = read_total();
     schedule.validate();
@@ -184,21 +190,6 @@ class Optimization {
                    ") lasts the whole run of ", *steps, ", so the rate never reaches its peak");
     }
     return schedule;
-  }
-
-  /// A fraction of the file's own peak, so an overriding rate moves the whole schedule.
-  double read_lowest_ratio() {
-    constexpr char const* key = "scheduler.params.warmup_min_lr";
-    Found lowest = source_.find(key, 0.0);
-    check_coefficient(key, lowest.value);
-    if (lowest.value > 0 && files_peak_ <= 0) {
-      refuse(key, " is ", lowest.value, ", but the peak rate is ", files_peak_);
-    }
-    double const ratio = lowest.value > 0 ? lowest.value / files_peak_ : 0;
-    if (ratio > 0 && lr_ != files_peak_) lowest = {ratio * lr_, Origin::implied};
-    check_coefficient(key, lowest.value);
-    source_.record(key, lowest);
-    return ratio;
   }
 
   std::int64_t read_total() {
@@ -218,7 +209,8 @@ class Optimization {
     return source_.record(key, total);
   }
 
-  void read_clip() {
+  /// Returns whether there is one.
+  bool read_clip() {
     std::string_view const key =
         source_.name_in_use({"gradient_clipping", "optimizer.params.max_grad_norm"});
     bool const by_default = source_.options.clip_by_default;
@@ -234,16 +226,35 @@ class Optimization {
       limit.value = 0;
     }
     check_setting(key, limit.value, limit.value >= 0, "at least 0, where 0 means no clipping");
-    if (source_.record("gradient_clipping", limit) > 0) {
-      source_.config.clip = ClipNorm{.max_norm = limit.value};
+    if (source_.record("gradient_clipping", limit) == 0) return false;
+    source_.config.clip = ClipNorm{.max_norm = limit.value};
+    return true;
+  }
+
+  /// In keel a stage changes no result. In DeepSpeed it does, for these two.
+  void warn_of_sharding(bool clips) {
+    Sharding const& sharding = source_.config.sharding;
+    if (optimizer_ == "Lamb" && sharding.stage > 0) {
+      source_.warn("keel takes LAMB's trust ratio over each whole tensor, as DeepSpeed does at ",
+                   "stage 0; under ZeRO, DeepSpeed takes it over a rank's flat partition");
+    }
+    if (optimizer_ == "Muon" && sharding.stage > 0 && clips) {
+      source_.warn(
+          "keel clips the gradient before Muon, as DeepSpeed does at stage 0; under ZeRO, ",
+          "DeepSpeed clips the orthogonalised update, so a rate tuned there may be too high");
+    }
+    // No error, since the CPU back end runs it.
+    if (optimizer_ == "Muon" && sharding.offload) {
+      source_.warn(
+          "on CUDA the engine refuses Muon with an offloaded optimizer; set ",
+          "zero_optimization.offload_optimizer.device to none, and raise the stage instead");
     }
   }
 
   Source& source_;
   std::string_view optimizer_;
   std::string_view scheduler_;
-  double lr_ = 0;
-  double files_peak_ = 0;
+  Rates rates_;
 };
 
 }  // namespace keel::detail::deepspeed

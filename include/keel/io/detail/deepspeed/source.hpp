@@ -70,9 +70,9 @@ class Source {
  public:
   JsonNode const& root;
   DeepSpeedOptions const& options;
-  DeepSpeedConfig& config;
+  AnyDeepSpeedConfig& config;
 
-  Source(JsonNode const& file, DeepSpeedOptions const& given, DeepSpeedConfig& result)
+  Source(JsonNode const& file, DeepSpeedOptions const& given, AnyDeepSpeedConfig& result)
       : root(file), options(given), config(result) {}
 
   // Looking, which does not count as reading.
