@@ -4,6 +4,8 @@
 #include <fcntl.h>
 #include <sys/resource.h>
 
+#include <algorithm>
+#include <cstdint>
 #include <cstdio>
 #include <filesystem>
 #include <utility>
@@ -41,6 +43,18 @@ fs::path const& scratch() {
 
 double cold_seconds(bench::Work const& work) {
   evict(scratch());
+  return bench::wall_seconds(work);
+}
+
+/// A load does not fill the page cache, so this does.
+double warm_seconds(bench::Work const& work) {
+  for (auto const& entry : fs::recursive_directory_iterator(scratch())) {
+    if (!entry.is_regular_file()) continue;
+    File const file = File::open(entry);
+    constexpr std::int64_t step = 1 << 16;
+    for (std::int64_t at = 0, size = file.size(); at < size; at += step)
+      benchmark::DoNotOptimize(file.text(at, std::min(step, size - at)));
+  }
   return bench::wall_seconds(work);
 }
 
@@ -98,9 +112,9 @@ int main(int argc, char** argv) {
   // Its ratio is how many times shorter the pause is.
   bench::compare("save_async/pause_beside_save", bytes, pause_seconds, save_async, save);
   bench::compare("load/from_disk", bytes, cold_seconds, load, read);
-  bench::compare("load/from_page_cache", bytes, bench::wall_seconds, load, read);
+  bench::compare("load/from_page_cache", bytes, warm_seconds, load, read);
   bench::compare("load/unstaged/from_disk", bytes, cold_seconds, load_twice, read);
-  bench::compare("load/unstaged/from_page_cache", bytes, bench::wall_seconds, load_twice, read);
+  bench::compare("load/unstaged/from_page_cache", bytes, warm_seconds, load_twice, read);
   benchmark::RunSpecifiedBenchmarks();
   std::printf("A save and an unstaged load of %.0f MB raise the peak of memory by %.1f MB\n",
               bytes / 1e6, extra);

@@ -70,13 +70,12 @@ inline LoadedCheckpoint load_verified(RunState& state, Path const& path, Manifes
       reader->staging_bytes() <= options.staging_bytes ? reader->staging_bytes() : 0;
   MachineShare const share = share_machine(state, bytes);
   together(state, [&] {
-    reading(path, [&] {
-      reader->verify(share.has_room && bytes > 0 ? Staging(bytes) : Staging(), share.threads);
-    });
+    reading(path,
+            [&] { reader->verify(share.has_room && bytes > 0 ? Staging(bytes) : Staging()); });
   });
 
   Restorer restorer(state, *match);
-  overwrite_together(state, [&] { reader->load(restorer); });
+  overwrite_together(state, [&] { reader->load(restorer, share.threads); });
   LoadedCheckpoint loaded = restorer.finish();
   loaded.path = path;
   loaded.blob = std::move(reader->blob);

@@ -1,3 +1,5 @@
+#include <fcntl.h>
+
 #include <tuple>
 #include <utility>
 
@@ -188,19 +190,26 @@ TEST_CASE("a rank with no memory for a copy writes before it returns, and all ar
 
 TEST_CASE("a load of many blocks verifies them all first, with or without staging") {
   Folder const folder;
-  std::vector<bfloat16> const values = random_values<bfloat16>(600'001, 1);
+  std::vector<bfloat16> const values = random_values<bfloat16>(1'250'001, 1);
   BrainRun saved(values);
   Path const path = keel::Checkpoints(folder.path()).save(saved.opt).path;
   Path const shard = path / "rank-00000-of-00001.safetensors";
   auto const last = std::filesystem::file_size(shard) - 1;
-  for (std::int64_t const bytes : {0, 1 << 30}) {
+  // What is not in the page cache is read another way.
+  auto const flip_last = [&](bool cached) {
+    flip_byte(shard, last);
+    auto const file = keel::detail::disk::File::open(shard);
+    file.sync();
+    if (!cached) posix_fadvise(file.descriptor(), 0, 0, POSIX_FADV_DONTNEED);
+  };
+  for (auto const& [bytes, cached] : {std::pair{0, true}, {1 << 30, true}, {1 << 30, false}}) {
     std::vector<bfloat16> const ones(values.size(), 1.0F);
     BrainRun run(ones);
-    flip_byte(shard, last);
+    flip_last(cached);
     CHECK_THROWS_AS(keel::load_checkpoint(run.opt, path, {.staging_bytes = bytes}),
                     keel::DamagedCheckpoint);
     CHECK((run.weights == ones));
-    flip_byte(shard, last);
+    flip_last(cached);
     keel::load_checkpoint(run.opt, path, {.staging_bytes = bytes});
     CHECK((run.weights == values));
   }

@@ -12,9 +12,8 @@
 #include <utility>
 #include <vector>
 
-#include <keel/io/detail/checkpoint/in_parallel.hpp>
 #include <keel/io/detail/checkpoint/restore.hpp>
-#include <keel/io/detail/checkpoint/staging.hpp>
+#include <keel/io/detail/checkpoint/staged_ranges.hpp>
 
 namespace keel::detail::disk {
 
@@ -41,28 +40,25 @@ class CheckpointReader {
         search(match.model->shards[static_cast<std::size_t>(number)], block_bytes, number == 0);
     }
     check_coverage();
+    for (Visit& visit : visits_) {
+      for (Transfer& transfer : visit.transfers)
+        transfer.range = staged_.add(*visit.shard, transfer.from, transfer.begin(), transfer.end());
+    }
   }
 
-  [[nodiscard]] std::int64_t staging_bytes() const { return staging_bytes_; }
+  [[nodiscard]] std::int64_t staging_bytes() const { return staged_.bytes(); }
 
   /// `staging` is empty, or has `staging_bytes()`.
-  void verify(Staging staging, int threads) {
-    staging_ = std::move(staging);
-    // A thread takes as long to start as a few blocks to read.
-    threads_ = static_cast<int>(std::clamp<std::int64_t>(staging_bytes_ >> 20, 1, threads));
-    if (staging_.size() == 0)
-      return for_each_block([](Transfer const&, TensorSlice const&, std::byte const*) {});
-    for (Visit const& visit : visits_) stage(visit);
+  void verify(Staging staging) {
+    if (staging.size() > 0) return staged_.fill(path_, std::move(staging));
+    for_each_block([](Transfer const&, TensorSlice const&, std::byte const*) {});
   }
 
-  void load(Restorer& restorer) const {
+  void load(Restorer& restorer, int threads) const {
     restorer.clear_slots();
-    std::vector<float> scratch;
-    if (staging_.size() == 0) {
-      return for_each_block(
-          [&](Transfer const& transfer, TensorSlice const& part, std::byte const* bytes) {
-            restorer.write(part, transfer.slot, transfer.floats(bytes, part.count, scratch));
-          });
+    if (!staged_.filled()) {
+      std::vector<float> scratch;
+      return for_each_block(writer(restorer, scratch));
     }
     // A tensor is one task, so its arrays are written in order, and no 8-bit block by two threads.
     std::vector<std::vector<Transfer const*>> tasks(match_.sources.size());
@@ -74,8 +70,12 @@ class CheckpointReader {
       }
     }
     // A device is written only from the caller's thread, whose current one it is.
-    in_parallel(tasks.size(), on_host ? threads_ : 1, [&](std::size_t task) {
-      for (Transfer const* const transfer : tasks[task]) unstage(*transfer, restorer);
+    bool const shared = on_host && staged_.bytes() >= 1 << 20;
+    in_parallel(tasks.size(), shared ? threads : 1, [&](std::size_t task) {
+      std::vector<float> scratch;
+      Take const write = writer(restorer, scratch);
+      for (Transfer const* const transfer : tasks[task])
+        staged_.read(transfer->range, in_parts(*transfer, write));
     });
   }
 
@@ -86,27 +86,15 @@ class CheckpointReader {
     std::int64_t first;  ///< In the entry.
     TensorSlice to;
     int slot;
-    std::int64_t staged_at = 0;  ///< Where `blocks()` lie in the staging memory.
+    std::size_t range = 0;  ///< Among the staged ones.
 
     [[nodiscard]] std::int64_t element_bytes() const { return stored_bits(from.dtype) / 8; }
-
-    /// The range of the entry's bytes that are needed to verify it.
-    [[nodiscard]] std::pair<std::int64_t, std::int64_t> blocks() const {
-      std::int64_t const block = from.block_bytes;
-      return {
-          first * element_bytes() / block * block,
-          (std::min)(ceil_div((first + to.count) * element_bytes(), block) * block, from.bytes)};
-    }
-
-    [[nodiscard]] std::span<float const> floats(std::byte const* bytes, std::int64_t count,
-                                                std::vector<float>& scratch) const {
-      auto const size = static_cast<std::size_t>(count);
-      if (from.dtype == "F32") return {reinterpret_cast<float const*>(bytes), size};
-      scratch.resize(size);
-      decode(from.dtype, bytes, std::span(scratch));
-      return scratch;
-    }
+    [[nodiscard]] std::int64_t begin() const { return first * element_bytes(); }
+    [[nodiscard]] std::int64_t end() const { return (first + to.count) * element_bytes(); }
   };
+
+  /// Takes the stored bytes of a part of a transfer's slice.
+  using Take = std::function<void(Transfer const&, TensorSlice const&, std::byte const*)>;
 
   struct Visit {
     SavedShard const* shard;
@@ -128,11 +116,7 @@ class CheckpointReader {
             (std::min)(key->offset + entry.count, slice->offset + slice->count);
         if (begin >= end || !match_.loads(slice->tensor, key->slot)) continue;
         visit.transfers.push_back({entry, begin - key->offset,
-                                   slice->part(begin - slice->offset, end - begin), key->slot,
-                                   staging_bytes_});
-        auto const [start, stop] = visit.transfers.back().blocks();
-        constexpr std::int64_t cache_line = 64;
-        staging_bytes_ += ceil_div(stop - start, cache_line) * cache_line;
+                                   slice->part(begin - slice->offset, end - begin), key->slot});
         lacking_ -= end - begin;
       }
     }
@@ -166,51 +150,33 @@ class CheckpointReader {
     }
   }
 
-  /// Each thread reads a stretch of its own from end to end, so that the system reads ahead of it.
-  void stage(Visit const& visit) const {
-    std::vector<std::pair<Transfer const*, std::int64_t>> blocks;
-    for (Transfer const& transfer : visit.transfers) {
-      for (auto [at, stop] = transfer.blocks(); at < stop; at += transfer.from.block_bytes)
-        blocks.emplace_back(&transfer, at);
-    }
-    auto const stretches = static_cast<std::size_t>(threads_);
-    in_parallel(stretches, threads_, [&](std::size_t stretch) {
-      File const file = open_shard(path_, *visit.shard);
-      std::size_t const end = blocks.size() * (stretch + 1) / stretches;
-      for (std::size_t i = blocks.size() * stretch / stretches; i < end; ++i) {
-        auto const [transfer, at] = blocks[i];
-        read_block(file, transfer->from, at, staged(*transfer, at));
-      }
-    });
+  static Take writer(Restorer& restorer, std::vector<float>& scratch) {
+    return [&](Transfer const& transfer, TensorSlice const& part, std::byte const* bytes) {
+      auto const count = static_cast<std::size_t>(part.count);
+      if (transfer.from.dtype == "F32" &&
+          reinterpret_cast<std::uintptr_t>(bytes) % alignof(float) == 0)
+        return restorer.write(part, transfer.slot, {reinterpret_cast<float const*>(bytes), count});
+      scratch.resize(count);
+      decode(transfer.from.dtype, bytes, std::span(scratch));
+      restorer.write(part, transfer.slot, scratch);
+    };
   }
 
-  void unstage(Transfer const& transfer, Restorer& restorer) const {
-    std::vector<float> scratch;
-    transfer.to.for_each_part([&](TensorSlice const& part) {
-      std::int64_t const first = transfer.first + part.offset - transfer.to.offset;
-      std::byte const* const bytes = staged(transfer, first * transfer.element_bytes());
-      restorer.write(part, transfer.slot, transfer.floats(bytes, part.count, scratch));
-    });
+  /// Follows a transfer's bytes as they come, in order.
+  static std::function<void(std::span<std::byte const>)> in_parts(Transfer const& transfer,
+                                                                  Take const& take) {
+    return [&, done = std::int64_t{0}](std::span<std::byte const> bytes) mutable {
+      std::int64_t const count = std::ssize(bytes) / transfer.element_bytes();
+      take(transfer, transfer.to.part(done, count), bytes.data());
+      done += count;
+    };
   }
 
-  [[nodiscard]] std::byte* staged(Transfer const& transfer, std::int64_t byte_of_entry) const {
-    return staging_.data() + transfer.staged_at + (byte_of_entry - transfer.blocks().first);
-  }
-
-  void for_each_block(std::function<void(Transfer const&, TensorSlice const&,
-                                         std::byte const*)> const& take) const {
+  void for_each_block(Take const& take) const {
     for (Visit const& visit : visits_) {
       BlockReader reader(open_shard(path_, *visit.shard));
-      for (Transfer const& transfer : visit.transfers) {
-        std::int64_t const size = transfer.element_bytes();
-        std::int64_t done = 0;
-        reader.read(
-            transfer.from, transfer.first * size, (transfer.first + transfer.to.count) * size,
-            [&](std::span<std::byte const> bytes) {
-              take(transfer, transfer.to.part(done, std::ssize(bytes) / size), bytes.data());
-              done += std::ssize(bytes) / size;
-            });
-      }
+      for (Transfer const& transfer : visit.transfers)
+        reader.read(transfer.from, transfer.begin(), transfer.end(), in_parts(transfer, take));
     }
   }
 
@@ -220,9 +186,7 @@ class CheckpointReader {
   std::map<std::string_view, std::vector<TensorSlice const*>> wanted_;
   std::int64_t lacking_ = 0;
   std::vector<Visit> visits_;
-  std::int64_t staging_bytes_ = 0;
-  Staging staging_;
-  int threads_ = 1;
+  StagedRanges staged_;
 };
 
 }  // namespace keel::detail::disk

@@ -92,8 +92,8 @@ struct CheckedEntry : Entry {
   std::int64_t block_bytes = 0;
   std::vector<std::uint64_t> checksums;
 
-  [[nodiscard]] std::int64_t size_of_block(std::int64_t start) const {
-    return (std::min)(block_bytes, bytes - start);
+  [[nodiscard]] std::size_t size_of_block(std::int64_t start) const {
+    return static_cast<std::size_t>((std::min)(block_bytes, bytes - start));
   }
 };
 
@@ -129,14 +129,11 @@ inline std::vector<CheckedEntry> read_shard_head(File const& file, SavedShard co
   return entries;
 }
 
-/// Reads and verifies the block of an entry that begins at its byte `start`.
-inline void read_block(File const& file, CheckedEntry const& entry, std::int64_t start,
-                       std::byte* to) {
-  std::int64_t const size = entry.size_of_block(start);
-  std::span const block(to, static_cast<std::size_t>(size));
-  file.read(entry.position + start, block);
+/// Refuses `block` unless it is the one that begins at byte `start` of the entry.
+inline void check_block(File const& file, CheckedEntry const& entry, std::int64_t start,
+                        std::span<std::byte const> block) {
   if (hash_of(block) != entry.checksums[static_cast<std::size_t>(start / entry.block_bytes)]) {
-    refuse_entry(file.path(), entry.name, "does not match its checksum in the ", size,
+    refuse_entry(file.path(), entry.name, "does not match its checksum in the ", block.size(),
                  " bytes from ", entry.position + start);
   }
 }
@@ -162,8 +159,9 @@ class BlockReader {
   void fetch(CheckedEntry const& entry, std::int64_t start) {
     std::int64_t const position = entry.position + start;
     if (std::exchange(held_, -1) != position) {
-      block_.resize(static_cast<std::size_t>(entry.size_of_block(start)));
-      read_block(file_, entry, start, block_.data());
+      block_.resize(entry.size_of_block(start));
+      file_.read(position, block_);
+      check_block(file_, entry, start, block_);
     }
     held_ = position;
   }

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include <keel/io/detail/file/file.hpp>
+
+namespace keel::detail::disk {
+
+/// Reads from the disk straight into the caller's memory, which spares a copy and as much again of
+/// the page cache. It is only a short cut: where it declines, `File::read` works or says why not.
+class DirectFile {
+ public:
+  /// Positions and addresses must be multiples of this.
+  static constexpr std::int64_t alignment = 4096;
+
+  explicit DirectFile([[maybe_unused]] Path const& path) {
+#if defined(__linux__) && defined(O_DIRECT)
+    number_ = ::open(path.c_str(), O_RDONLY | O_NONBLOCK | O_DIRECT | O_CLOEXEC);
+#endif
+  }
+  DirectFile(DirectFile const&) = delete;
+  DirectFile& operator=(DirectFile const&) = delete;
+  ~DirectFile() {
+    if (number_ >= 0) ::close(number_);
+  }
+
+  [[nodiscard]] static std::int64_t aligned(std::int64_t bytes) {
+    return (bytes + alignment - 1) / alignment * alignment;
+  }
+
+  /// `to` has room for `aligned(bytes)`. It declines what the page cache holds, which is faster.
+  [[nodiscard]] bool try_read(std::int64_t position, std::int64_t bytes, std::byte* to) const {
+    return number_ >= 0 && !is_cached(position + bytes / 2) &&
+           ::pread(number_, to, static_cast<std::size_t>(aligned(bytes)), position) >= bytes;
+  }
+
+ private:
+  [[nodiscard]] bool is_cached([[maybe_unused]] std::int64_t position) const {
+    unsigned char resident = 1;
+#if defined(__linux__)
+    std::int64_t const page = ::sysconf(_SC_PAGESIZE);
+    void* const data = ::mmap(nullptr, 1, PROT_READ, MAP_SHARED, number_, position / page * page);
+    if (data == MAP_FAILED) return true;  // NOLINT(performance-no-int-to-ptr)
+    ::mincore(data, 1, &resident);
+    ::munmap(data, 1);
+#endif
+    return (resident & 1) != 0;
+  }
+
+  int number_ = -1;
+};
+
+}  // namespace keel::detail::disk
