@@ -70,17 +70,17 @@ class Rates {
 
     Halves peaks{};
     for (std::size_t half = 0; half < 2; ++half) {
+      std::optional<double> const its = own[half];
       Found rate = shared.value_or(Found{usual[half], Origin::implied});
       if (listed) {
         rate = {read_member(max_key, half), Origin::file};
-      } else if (own[half] && !replaced) {
-        rate = {*own[half], Origin::file};
+      } else if (its && !replaced) {
+        rate = {*its, Origin::file};
       }
       check_coefficient(keys[half], rate.value);
       peaks[half] = source_.record(keys[half], rate);
-      files_halves_[half] = shared && (replaced || !own[half]) ? files_peak_ : rate.value;
-      if (own[half] && own[half] != files_halves_[half])
-        warn_replaced(keys[half], files_halves_[half]);
+      files_halves_[half] = shared && (replaced || !its) ? files_peak_ : rate.value;
+      if (its && its != files_halves_[half]) warn_replaced(keys[half], files_halves_[half]);
     }
     halves_ = true;
     lr_ = peaks[0];
@@ -138,7 +138,7 @@ class Rates {
 
   double read_member(std::string_view list, std::size_t half) {
     std::string const key = concat(list, "[", half, "]");
-    double const rate = convert<double>(key, source_.peek(list)->members[half]);
+    auto const rate = convert<double>(key, source_.peek(list)->members[half]);
     check_coefficient(key, rate);
     return rate;
   }
