@@ -27,6 +27,7 @@ SUBJECTS = {
         "Engine": "Engine TensorInit Pass train/pass.* train/engine*",
         "Batch plans": "policy/batch_size.* AnyBatchSize policy/dataset.* policy/plan.*",
         "Sharding": "policy/sharding.*",
+        "Local steps": "LocalSteps policy/local_steps.* core/meeting.*",
     },
     "Distributed training": {
         "Communicators": "core/communicator.* comm/single_rank.*",
@@ -65,7 +66,7 @@ SUBJECTS = {
         "Safetensors files": "io/safetensors.*",
     },
     "DeepSpeed configs": {
-        "Reading a config": "io/deepspeed.* io/deepspeed_config.*",
+        "Reading a config": "io/deepspeed.* io/deepspeed_config.* io/deepspeed_muon.*",
         "Making an engine": "io/deepspeed_dispatch.*",
     },
     "LibTorch": {"The adapter": "TorchOptimizer TorchParameters interop/*"},

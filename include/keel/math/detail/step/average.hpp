@@ -158,9 +158,9 @@ struct AveragingUpdate : Update {
 
   template <BodyLoop Loop>
   KEEL_HD KEEL_INLINE void operator()(Segment const& segment, Loop const& loop) const {
-    using Move = MoveAverages<typename Update::state_type, typename Update::weight_type>;
+    using Follow = MoveAverages<typename Update::state_type, typename Update::weight_type>;
     if (this->decision->apply && !this->tensors[segment.tensor].active)
-      Move{average_rate}(segment, loop);
+      Follow{average_rate}(segment, loop);
     Update::operator()(
         segment, AveragingLoop<Loop>{loop, static_cast<float*>(segment.average), average_rate});
   }
