@@ -116,7 +116,8 @@ def one_digest_on_any_ranks(folder):
 def learns_by_local_steps(folder):
     log = folder / "log.jsonl"
     flags = ["--text", ENGLISH, *TINY, "--global-batch", 8, "--steps", 42, "--lr", 0.01]
-    flags += ["--local-steps", 4, "--log", log, "--save", folder / "run", "--resume", folder / "run"]
+    flags += ["--local-steps", 4, "--log", log]
+    flags += ["--save", folder / "run", "--resume", folder / "run"]
     for ranks, more in ((4, ["--stop-after", 20]), (2, [])):
         command = [ROOT / "scripts/lib/mpirun.sh", ranks, PROGRAMS / "train_gpt", *flags, *more]
         output = subprocess.check_output(list(map(str, command)), text=True)

@@ -287,6 +287,24 @@ TEST_CASE("local steps follow the formulas of BMUF and DiLoCo") {
   }
 }
 
+TEST_CASE("a warm-up ends with the first finite replica, whose batch is all that counts") {
+  auto const ranks = on_ranks(3, [](Rank& rank) {
+    LocalRun run(rank, keel::LocalSteps::bmuf(1, 9));
+    run.train(2);
+    if (rank.number == 0) rank.write(run.gain, {not_a_number()});
+    std::vector<float> const apart = run.weights();
+    run.engine.meet();
+    return std::pair(apart, LocalView{run.weights(), run.engine.report()});
+  });
+  for (auto const& [apart, met] : ranks) {
+    CHECK(met.meeting().steps == 2);
+    CHECK(met.meeting().global_batch() == 2);
+    CHECK(met.report.total_samples == 12);
+    for (std::size_t i = 0; i < apart.size(); i += 97)
+      check_near(met.weights[i], ranks[1].first[i], 0, 1e-7);
+  }
+}
+
 TEST_CASE("a lone rank never syncs under BMUF, but takes DiLoCo's outer step") {
   auto const alone = [](auto strategy) {
     return on_ranks(1, [&](Rank& rank) {

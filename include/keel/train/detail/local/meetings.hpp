@@ -121,7 +121,7 @@ class MeetingsOn final : public Meetings {
 
     Minutes minutes;
     minutes.meeting = tally_up(ranks, attempts);
-    catch_up(minutes.meeting, ranks[static_cast<std::size_t>(comm_.rank())].tally);
+    catch_up(ranks, attempts);
     minutes.stop = std::ranges::any_of(ranks, &Attendance::stop);
     ElementSummary const rejected = merge(ranks, has_gradient, minutes.meeting);
     if (auto const fatal = std::ranges::find_if(ranks, &Attendance::fatal); fatal != ranks.end()) {
@@ -155,11 +155,12 @@ class MeetingsOn final : public Meetings {
 
   /// Puts the true totals in place of the guesses. The steps behind a fatal one have done nothing,
   /// but their samples are gone, so from now on they count as skipped.
-  void catch_up(Meeting const& meeting, LocalTally const& own) const {
+  void catch_up(std::span<Attendance const> ranks, std::int64_t attempts) const {
     Progress run = local_.progress();
-    run.outcome.skips += meeting.step - std::exchange(run.outcome.attempts, meeting.step);
-    add_to_totals(run.outcome, meeting.samples - comm_.world() * own.samples,
-                  meeting.tokens - comm_.world() * own.tokens);
+    run.outcome.skips += attempts - std::exchange(run.outcome.attempts, attempts);
+    LocalTally const& own = ranks[static_cast<std::size_t>(comm_.rank())].tally;
+    for (Attendance const& rank : ranks)
+      add_to_totals(run.outcome, rank.tally.samples - own.samples, rank.tally.tokens - own.tokens);
     device_.upload(local_.layout().progress, &run, sizeof run);
   }
 
@@ -176,16 +177,21 @@ class MeetingsOn final : public Meetings {
     return measure(arrays_.outer.change);
   }
 
+  /// A warm-up ends with the weights of the first rank that has finite ones.
+  [[nodiscard]] bool enters_mean(std::span<Attendance const> ranks, int rank,
+                                 std::int64_t attempts) const {
+    if (attempts > plan_.warmup) return ranks[static_cast<std::size_t>(rank)].finite;
+    return rank == std::ranges::find_if(ranks, &Attendance::finite) - ranks.begin();
+  }
+
   [[nodiscard]] Meeting tally_up(std::span<Attendance const> ranks, std::int64_t attempts) const {
     Meeting meeting{attempts, steps_};
     double weight = 0;
     for (int rank = 0; rank < comm_.world(); ++rank) {
       auto const& [tally, finite, fatal, stop] = ranks[static_cast<std::size_t>(rank)];
       meeting.skips += steps_ - tally.updates;
-      if (!finite) {
-        meeting.left_out.push_back(rank);
-        continue;
-      }
+      if (!finite) meeting.left_out.push_back(rank);
+      if (!enters_mean(ranks, rank, attempts)) continue;
       meeting.samples += tally.samples;
       meeting.tokens += tally.tokens;
       meeting.loss += tally.weighted_loss;
@@ -201,12 +207,11 @@ class MeetingsOn final : public Meetings {
     auto const replicas = std::ssize(ranks) - std::ssize(meeting.left_out);
     bool const finite = ranks[static_cast<std::size_t>(comm_.rank())].finite;
     bool const warming = meeting.step <= plan_.warmup;
-    auto const leader = std::ranges::find_if(ranks, &Attendance::finite) - ranks.begin();
     if (finite && stays_apart()) {
       meeting.moved = norm_of(measure(arrays_.outer.change));
       return {};
     }
-    bool const counts = finite && (!warming || comm_.rank() == leader);
+    bool const counts = enters_mean(ranks, comm_.rank(), meeting.step);
     if (!counts) clear_change();
     sum_change();
 
