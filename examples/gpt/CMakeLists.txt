@@ -52,7 +52,7 @@ function(keel_gpt_test script case)
 endfunction()
 
 foreach(case IN ITEMS learns_in_each_precision follows_pytorch names_bad_input reads_token_files
-    padding_changes_no_token learns_with_each_storage learns_in_eight_bits fp8_gradients_follow_bf16)
+    padding_changes_no_token learns_with_each_storage learns_in_eight_bits learns_with_muon fp8_gradients_follow_bf16)
   keel_gpt_test(gpt ${case})
 endforeach()
 foreach(case IN ITEMS falls_back_from_damage reads_a_deepspeed_config recovers_when_asked)
@@ -71,7 +71,8 @@ if(TARGET keel::cuda AND TARGET CUDA::cublas)
   keel_gpt_test(gpt cuda_follows_the_cpu)
   keel_gpt_test(gpt cuda_learns_with_each_storage)
   keel_gpt_test(gpt cuda_learns_in_eight_bits)
+  keel_gpt_test(gpt cuda_follows_the_cpu_with_muon)
   keel_gpt_test(resume cuda_resumes_the_cpu)
   keel_needs_gpu("gpt: cuda_follows_the_cpu" "gpt: cuda_learns_with_each_storage"
-    "gpt: cuda_learns_in_eight_bits" "gpt: cuda_resumes_the_cpu")
+    "gpt: cuda_learns_in_eight_bits" "gpt: cuda_follows_the_cpu_with_muon" "gpt: cuda_resumes_the_cpu")
 endif()

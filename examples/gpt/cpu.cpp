@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <vector>
 
+#include <keel/muon.hpp>
+
 #include "../common/cpu_machine.hpp"
 #include "decode.hpp"
 #include "precision.hpp"

@@ -8,6 +8,7 @@
 #include <string>
 
 #include <keel/layers.cuh>
+#include <keel/muon.cuh>
 #include <keel/quantize.cuh>
 
 #include "../common/cuda_machine.cuh"

@@ -8,6 +8,7 @@
 #include <keel/core/parameters.hpp>
 #include <keel/policy/any.hpp>
 #include <keel/policy/local_steps.hpp>
+#include <keel/policy/muon.hpp>
 
 // What the programs hand to a back end, each of which is compiled apart.
 namespace gpt {
@@ -44,6 +45,7 @@ struct TrainOptions {
   int sequence = 64;
   std::int64_t steps = 0;
   keel::AdamW rule;
+  std::optional<keel::Muon> muon;  ///< In its place for the blocks' matrices.
   std::string state;
   keel::RandomBits random_bits = keel::RandomBits::hash;
   keel::AnyScale scale;

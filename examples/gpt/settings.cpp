@@ -42,16 +42,19 @@ void apply_config(std::string const& path, examples::Flags const& flags, TrainOp
   if (flags.has("--offload")) overrides.offload = true;
   if (flags.has("--lr")) overrides.lr = own.lr;
   if (flags.has("--steps")) overrides.total_steps = own.total_steps;
-  keel::DeepSpeedConfig const config =
-      keel::read_deepspeed(path, {keel::detect_launch().world, own, overrides});
+  keel::AnyDeepSpeedConfig const config =
+      keel::read_any_deepspeed(path, {keel::detect_launch().world, own, overrides});
 
-  auto const* const rule = std::get_if<keel::AdamW>(&config.rule);
-  if (rule == nullptr) {
+  if (auto const* const both = std::get_if<keel::MuonWith<keel::AdamW>>(&config.rule)) {
+    options.rule = both->others;
+    options.muon = both->muon;
+  } else if (auto const* const rule = std::get_if<keel::AdamW>(&config.rule)) {
+    options.rule = *rule;
+  } else {
     auto const name = std::visit([](auto const& other) { return other.name(); }, config.rule);
     throw std::runtime_error("'" + path + "' asks for " + name +
-                             ", but train_gpt is built only for AdamW");
+                             ", but train_gpt is built only for AdamW, and Muon beside AdamW");
   }
-  options.rule = *rule;
   if (!flags.has("--precision")) options.model.precision = name_of(config.precision);
   options.scale = config.scale;
   options.clip = config.clip;
@@ -109,7 +112,23 @@ std::optional<keel::LocalSteps> local_steps_of(examples::Flags const& flags,
   return outer == "bmuf" ? keel::LocalSteps::bmuf(every, 0) : keel::LocalSteps{.every = every};
 }
 
+void choose_optimizer(examples::Flags const& flags, TrainOptions& options) {
+  if (flags.has("--optimizer") && flags.choice("--optimizer") == "adamw") {
+    options.muon.reset();
+  } else if (options.muon) {
+    options.notes.emplace_back(
+        "Muon has the blocks' matrices, with queries, keys and values apart; DeepSpeed would give "
+        "it wte and wpe too, and take each matrix as it is stored");
+  } else if (flags.has("--optimizer")) {
+    options.muon = {.lr = options.rule.lr,
+                    .weight_decay = options.rule.weight_decay,
+                    .scale = keel::MuonScale::match_rms_adamw};
+  }
+}
+
 void check_state(TrainOptions const& options) {
+  if (options.muon && options.state != "fp32")
+    throw std::runtime_error("train_gpt has Muon only with --state fp32, not " + options.state);
   bool const int8 = options.state == "int8";
   if (options.state == "fp32" || options.model.precision == "bf16" ||
       (int8 && options.model.fp8_copy() != keel::Fp8Copy::none))
@@ -165,6 +184,7 @@ void read_policies(examples::Flags const& flags, TrainOptions& options) {
       throw std::runtime_error("--random-bits needs --state stochastic, not " + options.state);
     options.random_bits = keel::RandomBits::quadratic;
   }
+  choose_optimizer(flags, options);
   check_state(options);
   check_fp8(options);
   options.batch.micro = std::min(options.batch.micro, options.batch.samples);

@@ -68,7 +68,7 @@ void run_steps(Engine<B, T, Storage...>& engine, Backward<T, M>& model,
 template <keel::Element T, Machine M, keel::RankGroup Comm, class... Storage>
 void train_with(M& machine, Comm const& comm, TrainOptions const& options, Storage... storage) {
   auto const micro = static_cast<int>(options.batch.micro);
-  Weights<T> weights(options.model, false);
+  Weights<T> weights(options.model, false, options.muon.has_value());
   Forward<T, M> forward(machine, options.model.config, weights, micro, options.sequence, true);
   Backward<T, M> model(forward, micro);
 
@@ -99,11 +99,12 @@ void train_with(M& machine, Comm const& comm, TrainOptions const& options, Stora
   if (engine.rank() == 0) std::printf("weights %016" PRIx64 "\n", digest);
 }
 
-/// Each list of policies is an engine to compile, so plain bf16 shares those that have `Fp8`.
+/// Each list of policies is an engine to compile, so plain bf16 shares those that have `Fp8`, and
+/// only fp32 state has Muon.
 template <keel::Element T, Machine M, keel::RankGroup Comm>
 void train(M& machine, Comm const& comm, TrainOptions const& options) {
   if constexpr (!std::same_as<T, keel::bfloat16>) {
-    train_with<T>(machine, comm, options);
+    train_with<T>(machine, comm, options, muon_groups(options.muon));
   } else if (options.state == "remainder") {
     train_with<T>(machine, comm, options, keel::RemainderState{});
   } else if (options.state == "stochastic") {
@@ -111,7 +112,7 @@ void train(M& machine, Comm const& comm, TrainOptions const& options) {
   } else if (options.state == "int8") {
     train_with<T>(machine, comm, options, keel::Int8State{}, keel::Fp8{});
   } else {
-    train_with<T>(machine, comm, options, keel::Fp8{});
+    train_with<T>(machine, comm, options, keel::Fp8{}, muon_groups(options.muon));
   }
 }
 

@@ -15,6 +15,7 @@ constexpr examples::Flag own_flags[] = {
     {"--text", "FILE", "any file, read as bytes"},
     {"--tokens", "FILE", "or token ids, as decimal numbers"},
     {"--steps", "N", "in all, those before a resume included (200)"},
+    {"--optimizer", "adamw|muon", "muon is for the blocks' matrices, at AdamW's rate and decay"},
     {"--lr", "X", "the peak rate (0.0015, or 0.00005 with --weights)"},
     {"--schedule", "cosine|constant", "cosine warms up for a tenth of the steps"},
     {"--sequence", "N", "tokens a sample (64, or --positions if that is less)"},

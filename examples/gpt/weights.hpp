@@ -2,12 +2,14 @@
 
 #include <cmath>
 #include <concepts>
+#include <optional>
 #include <random>
 #include <string>
 #include <type_traits>
 #include <vector>
 
 #include <keel/keel.hpp>
+#include <keel/policy/muon.hpp>
 
 #include "files.hpp"
 
@@ -40,6 +42,17 @@ struct Block {
   Linear<T> down;
 };
 
+using MuonGroups = std::vector<keel::Group<keel::Muon>>;
+
+/// Hugging Face stores GPT-2's matrices transposed, and queries, keys and values as one.
+inline MuonGroups muon_groups(std::optional<keel::Muon> rule) {
+  if (!rule) return {};
+  rule->transposed = true;
+  MuonGroups groups{{"matrices", *rule}, {"qkv", *rule}};
+  groups.back().rule.split = {1, 1, 1};
+  return groups;
+}
+
 /// A GPT-2's tensors under Hugging Face's names. Matrices are `T` and vectors fp32. Each block is a
 /// unit, and the root has the rest, with the token table that input and output share.
 template <keel::Element T>
@@ -52,10 +65,12 @@ class Weights {
   std::vector<Block<T>> blocks;
   Norm final_norm;
 
-  Weights(ModelOptions const& options, bool frozen)
+  /// With `muon`, the blocks' matrices are in the `muon_groups`.
+  Weights(ModelOptions const& options, bool frozen, bool muon = false)
       : copy(options.fp8_copy()),
         options_(options),
         frozen_(frozen),
+        muon_(muon),
         generator_(static_cast<unsigned>(options.seed)) {
     int const width = options.config.width;
     tokens = params.declare("wte.weight", {options.config.padded_vocabulary(), width},
@@ -103,10 +118,13 @@ class Weights {
             vector(name + ".bias", options_.config.width)};
   }
   Linear<T> linear(std::string const& name, int inputs, int outputs) {
-    Linear<T> layer{inputs, outputs,
-                    params.declare(name + ".weight", {inputs, outputs},
-                                   {.frozen = frozen_, .unit = unit_, .fp8 = copy}),
-                    vector(name + ".bias", outputs)};
+    char const* const group = name.ends_with("c_attn") ? "qkv" : "matrices";
+    Linear<T> layer{
+        inputs, outputs,
+        params.declare(
+            name + ".weight", {inputs, outputs},
+            {.frozen = frozen_, .group = muon_ ? group : "", .unit = unit_, .fp8 = copy}),
+        vector(name + ".bias", outputs)};
     if (copy == keel::Fp8Copy::per_tensor) {
       layer.input_scale = params.template declare_scale<keel::e4m3>(name + ".input");
       layer.grad_scale = params.template declare_scale<keel::e5m2>(name + ".output_grad");
@@ -116,6 +134,7 @@ class Weights {
 
   ModelOptions options_;
   bool frozen_;
+  bool muon_;
   std::mt19937 generator_;
   std::string unit_;
 };
@@ -132,6 +151,7 @@ using Engine = keel::Engine<B, T, keel::AdamW, keel::AnyScale, keel::AnySchedule
 /// The one with fp32 state, which `generate` shares with training.
 template <keel::Backend B, keel::Element T>
 using PlainEngine =
-    std::conditional_t<std::same_as<T, keel::bfloat16>, Engine<B, T, keel::Fp8>, Engine<B, T>>;
+    std::conditional_t<std::same_as<T, keel::bfloat16>, Engine<B, T, keel::Fp8, MuonGroups>,
+                       Engine<B, T, MuonGroups>>;
 
 }  // namespace gpt

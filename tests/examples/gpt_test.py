@@ -113,6 +113,15 @@ def one_digest_on_any_ranks(folder):
     subprocess.run([script, PROGRAMS / "train_gpt", ENGLISH, flags, *runs], check=True)
 
 
+def learns_with_muon(folder):
+    flags = [*TINY, "--steps", 30, "--lr", 0.01]
+    muon = losses(folder, *flags, "--optimizer", "muon")
+    assert sum(muon[-5:]) / 5 < 0.8 * muon[0] and distance(muon, losses(folder, *flags)) > 1e-2
+    config = {"optimizer": {"type": "Muon", "params": {"lr": 0.01}}}
+    named = losses(folder, *flags, "--config", write(folder, "muon.json", json.dumps(config)))
+    assert sum(named[-5:]) / 5 < 0.8 * named[0], named
+
+
 def learns_by_local_steps(folder):
     log = folder / "log.jsonl"
     flags = ["--text", ENGLISH, *TINY, "--global-batch", 8, "--steps", 42, "--lr", 0.01]
@@ -240,6 +249,12 @@ def cuda_learns_in_eight_bits(folder: Path) -> None:
         gap = distance(device, losses(folder, *flags, *recipe))
         print(f"{recipe[0]}: losses differ by at most {gap:.1e}")
         assert device[-1] < 0.9 * device[0] and gap < 2e-2, device
+
+
+def cuda_follows_the_cpu_with_muon(folder):
+    flags = [*TINY, "--steps", 6, "--lr", 0.01, "--optimizer", "muon"]
+    device = losses(folder, *flags, "--device", "cuda")
+    assert device[-1] < 0.9 * device[0] and distance(device, losses(folder, *flags)) < 1e-2, device
 
 
 def cuda_follows_the_cpu(folder):

@@ -102,7 +102,7 @@ struct Lamb {
     if (!math::is_finite(norms.direction)) {
       c.step_size = static_cast<float>(norms.direction);  // The update rejects the whole tensor.
     } else if (norms.weight > 0 && norms.direction > 0) {
-      double const trust = detail::greatest<double>(norms.weight / norms.direction, c.min_trust);
+      auto const trust = detail::greatest<double>(norms.weight / norms.direction, c.min_trust);
       c.step_size = static_cast<float>(c.step_size * detail::least<double>(trust, c.max_trust));
     }
     return c;

@@ -274,7 +274,6 @@ class Step {
   void copy_coefficients_from(Step const& other) const {
     for (auto const& [rule, adapter] : other.parts_.adapters) {
       auto const group = std::ranges::find(groups_.all(), rule, &GroupSettings::rule);
-      if (group == groups_.all().end()) continue;
       auto const index = static_cast<std::size_t>(rule);
       other.memory().download(layout_.rules[index].arrays.coefficients,
                               other.layout_.rules[index].arrays.coefficients,

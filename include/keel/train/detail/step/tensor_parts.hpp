@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -112,7 +113,9 @@ template <StepKind Kind, bool Offloaded, Backend B, Element T, UpdateRule First,
            "rest of the step; turn offload off, or use a higher ZeRO stage");
   }
   auto const add = [&]<UpdateRule Rule>(std::type_identity<Rule> /*type*/) {
-    [[maybe_unused]] constexpr int index = RuleList<Rules...>::template index_of<Rule>;
+    constexpr int index = RuleList<Rules...>::template index_of<Rule>;
+    // An empty vector of groups names a rule that no tensor has.
+    if (std::ranges::count(policies.settings.groups, index, &GroupSettings::rule) == 0) return;
     if constexpr (Adapts<Rule>) {
       using Read = ReadDirections<Rule, State, T, GradOf<Kind, T>>;
       parts.adapters[index] = parts.make<AdapterOn<B, Read>>(device);
