@@ -1,6 +1,6 @@
 """The manual's PyTorch code. The tests run each function."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keel_torch
@@ -24,6 +24,32 @@ def loop(model: Any, batches: Iterable[Any], device: str) -> keel_torch.Report:
             print(opt.report())
     # [end]
     return opt.report()
+
+
+def muon_for_gpt2(model: Any) -> keel_torch.Muon:
+    # [muon]
+    named = [*model.named_parameters()]
+    qkv = [(name, p) for name, p in named if ".c_attn." in name]
+    hidden = [(name, p) for name, p in named if ".h." in name and ".c_attn." not in name]
+    rest = [(name, p) for name, p in named if ".h." not in name]  # Embeddings and the last norm.
+    groups = [
+        {"params": qkv, "split": (1, 1, 1)},
+        {"params": hidden},
+        {"params": rest, "use_muon": False},
+    ]
+    opt = keel_torch.Muon(groups, 3e-3, adjust_lr_fn="match_rms_adamw", transposed=True)
+    # [end]
+    return opt
+
+
+def averaged(model: Any, opt: keel_torch.Optimizer, evaluate: Callable[[], float]) -> Any:
+    own_loss = evaluate()
+    # [average]
+    with opt.averaged(model):  # For an optimizer with average=0.999, say.
+        loss = evaluate()
+    weights = opt.average_state_dict(model)
+    # [end]
+    return own_loss, loss, weights
 
 
 def any_optimizer(model: Any, batches: Iterable[Any], device: str) -> keel_torch.Report:

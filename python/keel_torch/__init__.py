@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING
 # First, so that the native module shares PyTorch's OpenMP threads.
 import torch as _torch  # noqa: F401
 
-from ._core import DivergenceGuard, DynamicScale, HeadroomScale, Rollback, SpikeGuard, ZClip
+from ._core import (
+    DivergenceGuard,
+    DynamicScale,
+    HeadroomScale,
+    Rollback,
+    SpikeGuard,
+    WeightAverage,
+    ZClip,
+)
 from .audit import Misfit, audit_fp16
 from .casts import Quantized, dequantize, quantize
 from .counts import CastCounts
@@ -17,6 +25,7 @@ from .optimizer import Optimizer
 from .report import Report, TrainingError
 from .rules import SGD, Adam, AdamW, Lion
 from .scaler import GradScaler
+from .tensor_rules import Lamb, Muon
 from .watching import Watch, watch
 
 __all__ = [
@@ -29,8 +38,10 @@ __all__ = [
     "DynamicScale",
     "GradScaler",
     "HeadroomScale",
+    "Lamb",
     "Lion",
     "Misfit",
+    "Muon",
     "Optimizer",
     "Quantized",
     "Report",
@@ -38,6 +49,7 @@ __all__ = [
     "SpikeGuard",
     "TrainingError",
     "Watch",
+    "WeightAverage",
     "ZClip",
     "audit_fp16",
     "dequantize",

@@ -1,5 +1,6 @@
 """An optimizer's parameters and state, as one native step knows them."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain, compress
@@ -10,26 +11,50 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from . import _core, _state, _tensors
+from . import _core, _state, _tensors, _whole
 from ._ranks import Group
 from ._stepper import Stepper
 from ._tensors import layouts, local
 
 ParamGroup = dict[str, Any]
-RuleOf = Callable[[ParamGroup], tuple[Any, ...]]
-"""A group's arguments for `_core.Rule`, after the rate."""
+
+
+class Rule(NamedTuple):
+    """What some or all of a group's parameters are given."""
+
+    native: type[_core.Rule] | type[_core.MuonRule]
+    arguments: Callable[[ParamGroup], tuple[Any, ...]]
+    """A group's arguments for that type, after the rate."""
+    slot_names: tuple[str, ...]
+
+
+RuleFor = Callable[[ParamGroup, Tensor | None], Rule]
+"""With no parameter, the rule of those that are not Muon's."""
+
+
+class _Part(NamedTuple):
+    """A group as the native step knows it."""
+
+    group: ParamGroup
+    rule: Rule
 
 
 class _Entry(NamedTuple):
     name: str
     parameter: Tensor
-    group: int
+    part: int
 
 
 def _listed(optimizer: torch.optim.Optimizer) -> list[Any]:
     """Every object that a binding depends on being the same one."""
     groups = optimizer.param_groups
     return [*groups, *_tensors.parameters_in(groups)]
+
+
+def _outlines(optimizer: torch.optim.Optimizer) -> list[tuple[Any, ...]]:
+    """What a binding depends on in each group's settings."""
+    groups = optimizer.param_groups
+    return [(len(g["params"]), g.get("use_muon"), g.get("transposed")) for g in groups]
 
 
 def _state_addresses(optimizer: torch.optim.Optimizer, sharded: bool) -> list[int]:
@@ -45,15 +70,10 @@ class Binding:
     """It lasts until a parameter gains state, or changes in more than its address."""
 
     def __init__(
-        self,
-        optimizer: torch.optim.Optimizer,
-        stepper: Stepper,
-        rule_of: RuleOf,
-        slot_names: Sequence[str],
+        self, optimizer: torch.optim.Optimizer, stepper: Stepper, rule_for: RuleFor
     ) -> None:
-        self._stepper, self._rule_of = stepper, rule_of
-        self._groups = [g for g in optimizer.param_groups if g["params"]]
-        entries = self._distinct(optimizer.param_groups)
+        self._stepper = stepper
+        self._parts, entries = self._distinct(optimizer.param_groups, rule_for)
         # A new binding starts with no snapshots, so under rollback few are to be needed.
         early = bool(stepper.settings.rollback)
         numbers = [
@@ -72,28 +92,25 @@ class Binding:
         device = _tensors.common_device(zip(self._names, weights, strict=True))
         self._layouts = layouts(weights)
         self._addresses = [tensor.data_ptr() for tensor in weights]
-        self._rules = [self._arguments(group, device) for group in self._groups]
-        rules = [_core.Rule(*arguments) for arguments in self._rules]
+        self._rules = [self._arguments(part, device) for part in self._parts]
+        rules = [p.rule.native(*given) for p, given in zip(self._parts, self._rules, strict=True)]
         self._slots = [rule.slots for rule in rules]
         for rule in rules:
             rule.validate()
         for (name, parameter, _), held in zip(members, weights, strict=True):
             self._check(name, parameter, held, optimizer.state.get(parameter, {}))
         self._gradients(weights)
+        ranks = Group(stepper.settings.process_group)
+        exchange = self._exchange(dict(zip(numbers, members, strict=True)), ranks)
 
         states = [optimizer.state[parameter] for parameter in self._parameters]
         # SGD's state from PyTorch has no count, and only its first step differs from the rest.
         counts = [
             state.get("step", int(state.get("momentum_buffer") is not None)) for state in states
         ]
-        kind = stepper.settings.state
-        arrays = [
-            _state.arrays_of(parameter, state, kind, slot_names[: self._slots[group]])
-            for (_, parameter, group), state in zip(members, states, strict=True)
-        ]
+        arrays = [self._arrays(*pair) for pair in zip(members, states, strict=True)]
         _state.lay_out([array for own in arrays for array in own if not _state.fits(array)])
 
-        ranks = Group(stepper.settings.process_group)
         shards = [
             _core.Shard(
                 number,
@@ -108,8 +125,9 @@ class Binding:
                 numbers, self._parameters, weights, arrays, strict=True
             )
         ]
-        tensors = [_core.Tensor(name, p.numel(), group) for name, p, group in entries]
-        stepper.bind(device, ranks, rules, tensors, shards, [entry.parameter for entry in entries])
+        tensors = [_core.Tensor(name, p.shape, part) for name, p, part in entries]
+        parameters = [entry.parameter for entry in entries]
+        stepper.bind(device, ranks, rules, tensors, shards, parameters, exchange)
 
         steps = stepper.view(stepper.native.steps_address(), len(entries), torch.int64)
         for number, state, count in zip(numbers, states, counts, strict=True):
@@ -118,7 +136,7 @@ class Binding:
         self._rates = [stepper.view(address, 1, torch.float64)[0] for address in addresses]
         self._listed = _listed(optimizer)
         self._state_addresses = _state_addresses(optimizer, self._sharded)
-        self._sizes = [len(group["params"]) for group in optimizer.param_groups]
+        self._outlines = _outlines(optimizer)
 
     def step(self, optimizer: torch.optim.Optimizer) -> bool:
         """Takes a step and returns True, unless this binding is out of date."""
@@ -126,7 +144,7 @@ class Binding:
         current = (
             len(listed) == len(self._listed)
             and all(map(is_, listed, self._listed))
-            and self._sizes == [len(group["params"]) for group in optimizer.param_groups]
+            and self._outlines == _outlines(optimizer)
             and _state_addresses(optimizer, self._sharded) == self._state_addresses
             and all([parameter.grad is None for parameter in self._others])
             and layouts(weights) == self._layouts
@@ -157,14 +175,51 @@ class Binding:
         return True
 
     @staticmethod
-    def _distinct(groups: Sequence[ParamGroup]) -> list[_Entry]:
+    def _distinct(
+        groups: Sequence[ParamGroup], rule_for: RuleFor
+    ) -> tuple[list[_Part], list[_Entry]]:
         """A tied weight takes part once, however often it is listed."""
         names = iter(_tensors.parameter_names(groups))
         entries: dict[int, _Entry] = {}
-        for number, group in enumerate(group for group in groups if group["params"]):
-            for parameter in group["params"]:
-                entries.setdefault(id(parameter), _Entry(next(names), parameter, number))
-        return list(entries.values())
+        parts: list[_Part] = []
+        for group in (group for group in groups if group["params"]):
+            # The first part gives a report its rate. It may be empty, but may not be Muon's.
+            numbers = {} if parts else {rule_for(group, None): 0}
+            parts += [_Part(group, rule) for rule in numbers]
+            for parameter, name in zip(group["params"], names, strict=False):
+                if id(parameter) in entries:
+                    continue
+                if (rule := rule_for(group, parameter)) not in numbers:
+                    numbers[rule] = len(parts)
+                    parts.append(_Part(group, rule))
+                entries[id(parameter)] = _Entry(name, parameter, numbers[rule])
+        return parts, list(entries.values())
+
+    def _exchange(self, members: dict[int, _Entry], ranks: Group) -> _whole.Exchange | None:
+        """For the rules that need whole tensors. It refuses those that they cannot take."""
+        matrices, adapted = [], []
+        for number, (name, parameter, part) in members.items():
+            group, rule = self._parts[part]
+            if rule.native is _core.MuonRule and parameter.numel() > 0:
+                _whole.check_order(name, parameter, group["transposed"])
+                matrices.append(_whole.Whole(number, name, parameter))
+            elif self._rules[part][1] is _core.RuleKind.lamb:
+                adapted.append(_whole.Whole(number, name, parameter))
+        if matrices:
+            return _whole.for_matrices(matrices, ranks)
+        return _whole.for_norms(adapted, ranks) if adapted else None
+
+    def _arrays(self, member: _Entry, state: dict[str, Any]) -> list[_state.Array]:
+        """Drops the state that the step would leave to go stale."""
+        settings, names = self._stepper.settings, self._parts[member.part].rule.slot_names
+        for key in {*_state.SLOTS} - {*names}:
+            state.pop(key, None)
+        if not settings.averages and state.pop(_state.AVERAGE, None) is not None:
+            warnings.warn(
+                "keel: there is no `average` keyword, so the saved average is dropped", stacklevel=1
+            )
+        slots = names[: self._slots[member.part]]
+        return _state.arrays_of(member.parameter, state, settings.state, slots, settings.averages)
 
     def _check(self, name: str, parameter: Tensor, held: Tensor, state: dict[str, Any]) -> None:
         _tensors.refuse_fsdp1(name, parameter)
@@ -178,7 +233,7 @@ class Binding:
                 f"keel: '{name}' has gaps or repeats in its memory (strides {held.stride()}); make "
                 "it contiguous"
             )
-        for key in (*_state.MASTERS, *_state.SLOTS):
+        for key in (*_state.MASTERS, *_state.SLOTS, _state.AVERAGE):
             if state.get(key) is not None:
                 _state.check_shape(name, parameter, key, state[key])
 
@@ -205,23 +260,23 @@ class Binding:
             for name, held, grad in zip(self._names, weights, grads, strict=True)
         ]
 
-    def _arguments(self, group: ParamGroup, device: torch.device) -> tuple[Any, ...]:
+    def _arguments(self, part: _Part, device: torch.device) -> tuple[Any, ...]:
         """A rate that is a tensor on the step's device is copied there, so that nothing waits."""
-        rate = group["lr"]
+        rate = part.group["lr"]
         stays = isinstance(rate, Tensor) and rate.device == device
-        return (0.0 if stays else float(rate), *self._rule_of(group))
+        return (0.0 if stays else float(rate), *part.rule.arguments(part.group))
 
     def _follow_rules(self) -> bool:
         """False if a group now needs other slots."""
         device = self._stepper.device
-        for i, group in enumerate(self._groups):
-            if (arguments := self._arguments(group, device)) != self._rules[i]:
-                rule = _core.Rule(*arguments)
+        for i, part in enumerate(self._parts):
+            if (arguments := self._arguments(part, device)) != self._rules[i]:
+                rule = part.rule.native(*arguments)
                 if rule.slots != self._slots[i]:
                     return False
                 self._stepper.native.set_rule(i, rule)
                 self._rules[i] = arguments
-            if isinstance(rate := group["lr"], Tensor) and rate.device == device:
+            if isinstance(rate := part.group["lr"], Tensor) and rate.device == device:
                 self._rates[i].copy_(rate.reshape(()))
                 self._rules[i] = ()
         return True

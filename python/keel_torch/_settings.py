@@ -8,7 +8,15 @@ from typing import Any, Literal, TypedDict
 from torch.distributed import ProcessGroup
 
 from . import _core
-from ._core import DivergenceGuard, DynamicScale, HeadroomScale, Rollback, SpikeGuard, ZClip
+from ._core import (
+    DivergenceGuard,
+    DynamicScale,
+    HeadroomScale,
+    Rollback,
+    SpikeGuard,
+    WeightAverage,
+    ZClip,
+)
 
 LossScale = Literal["dynamic", "headroom"] | float | DynamicScale | HeadroomScale | None
 Guard = SpikeGuard | DivergenceGuard
@@ -16,8 +24,7 @@ StateName = Literal["fp32", "remainder", "stochastic", "int8", "stochastic_int8"
 Ranks = ProcessGroup | Literal[False] | None
 
 
-class Options(TypedDict, total=False):
-    max_grad_norm: float | None
+class UnclippedOptions(TypedDict, total=False):
     loss_scale: LossScale
     guards: bool | Guard | Sequence[Guard]
     rollback: bool | Rollback | None
@@ -26,6 +33,11 @@ class Options(TypedDict, total=False):
     skip_budget: int
     process_group: Ranks
     zclip: bool | ZClip | None
+    average: bool | float | WeightAverage | None
+
+
+class Options(UnclippedOptions, total=False):
+    max_grad_norm: float | None
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,7 @@ class Settings:
     skip_budget: int = 100
     process_group: Ranks = None
     zclip: bool | ZClip | None = None
+    average: bool | float | WeightAverage | None = None
 
     @classmethod
     def of(cls, options: Options) -> "Settings":
@@ -85,7 +98,22 @@ class Settings:
             states[self.state],
             self.seed,
             zclip,
+            self._average(),
         )
+
+    @property
+    def averages(self) -> bool:
+        return self.average is not None and self.average is not False
+
+    def _average(self) -> WeightAverage | None:
+        given = WeightAverage() if self.average is True else self.average
+        if given is None or isinstance(given, WeightAverage):
+            return given
+        if given is False:
+            return None
+        fits = _is_number(given) and 0 <= given <= 1
+        require("average", given, fits, "a bool, a decay from 0 to 1 or a WeightAverage")
+        return WeightAverage(float(given))
 
     def _scale(self) -> float | DynamicScale | HeadroomScale | None:
         scale = self.loss_scale

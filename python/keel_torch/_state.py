@@ -14,6 +14,7 @@ from ._tensors import is_dense, local, same_order
 
 MASTERS = {"master": torch.float32, "remainder": torch.int16}
 SLOTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "max_exp_avg_sq")
+AVERAGE = "average"
 _LINE, _STAGGER = 64, 1280
 
 
@@ -43,7 +44,7 @@ def master_key(kind: StateName, weights: torch.dtype) -> str | None:
 
 
 def arrays_of(
-    parameter: Tensor, state: dict[str, Any], kind: StateName, slots: Sequence[str]
+    parameter: Tensor, state: dict[str, Any], kind: StateName, slots: Sequence[str], averages: bool
 ) -> list[Array]:
     """What a step needs, in its order. A master in another form is converted, or dropped."""
     wanted = master_key(kind, parameter.dtype)
@@ -56,6 +57,9 @@ def arrays_of(
     if wanted:
         source = state.get(wanted, parameter if wanted == "master" else None)
         arrays.insert(0, Array(parameter, state, wanted, MASTERS[wanted], source))
+    if averages:
+        source = state.get(AVERAGE, parameter)
+        arrays.append(Array(parameter, state, AVERAGE, torch.float32, source))
     return arrays
 
 

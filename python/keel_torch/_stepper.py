@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -13,8 +13,10 @@ from torch.distributed.tensor import DTensor
 from . import _core
 from ._devices import module_for, place_on
 from ._evidence import Evidence
+from ._library import Memory, library_on, uninterrupted
 from ._ranks import Group
 from ._settings import Settings
+from ._whole import Exchange
 from .report import Report, TrainingError, make_report
 
 _PROGRESS_VERSION = 1
@@ -33,22 +35,23 @@ class Stepper:
         self._skips = 0
         self._loaded = False
         rules = [_core.Rule(0.0, _core.RuleKind.unscale)]
-        self._start(torch.device("cpu"), Group(False), rules, [], [])
+        self._start(torch.device("cpu"), Group(False), rules, [], [], None)
 
     def bind(
         self,
         device: torch.device,
         group: Group,
-        rules: Sequence[_core.Rule],
+        rules: Sequence[_core.Rule | _core.MuonRule],
         tensors: Sequence[_core.Tensor],
         shards: Sequence[_core.Shard],
         parameters: Sequence[Tensor],
+        exchange: Exchange | None = None,
     ) -> None:
         """Goes on with other tensors. `parameters` are all that are listed, with state or not."""
         if group.world > 1:
-            self._check_ranks(group, device, parameters)
+            self._check_ranks(group, device, parameters, exchange)
         earlier, _held = self.native, self._memory
-        self._start(device, group, rules, tensors, shards)
+        self._start(device, group, rules, tensors, shards, exchange)
         with self.running():
             self.native.continue_from(earlier)
 
@@ -62,7 +65,8 @@ class Stepper:
             self.native.measure(grads, *(0 if t is None else t.data_ptr() for t in (loss, place)))
             if self.group.world > 1:
                 self.group.all_gather(self._records, self._own_record)
-            ended, skips = self.native.finish()
+            with uninterrupted() if self._calls_back else nullcontext():
+                ended, skips = self.native.finish()
         self._loaded = False
         skipped, self._skips = skips > self._skips, max(skips, self._skips)
         for listener in self.evidence.after_step:
@@ -106,10 +110,7 @@ class Stepper:
 
     def view(self, address: int, count: int, dtype: torch.dtype) -> Tensor:
         """A tensor on part of the step's own memory."""
-        for block in self._memory:
-            if 0 <= (start := address - block.data_ptr()) < len(block):
-                return block[start : start + count * dtype.itemsize].view(dtype)
-        return torch.empty(0, dtype=dtype, device=self.device)
+        return self._memory.view(address, count, dtype)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -123,10 +124,15 @@ class Stepper:
             yield
 
     def _check_ranks(
-        self, group: Group, device: torch.device, parameters: Sequence[Tensor]
+        self,
+        group: Group,
+        device: torch.device,
+        parameters: Sequence[Tensor],
+        exchange: Exchange | None,
     ) -> None:
         shapes = [tuple(parameter.shape) for parameter in parameters]
         text = f"{shapes} {self.settings.state} {self.settings.seed} {self.native.describe()}"
+        text += f" {exchange and exchange.numbers}"
         if text == self._agreed:
             return
         advice = "If they train different models, give process_group: a smaller one, or False"
@@ -149,23 +155,30 @@ class Stepper:
         self,
         device: torch.device,
         group: Group,
-        rules: Sequence[_core.Rule],
+        rules: Sequence[_core.Rule | _core.MuonRule],
         tensors: Sequence[_core.Tensor],
         shards: Sequence[_core.Shard],
+        exchange: Exchange | None,
     ) -> None:
-        memory: list[Tensor] = []
-
-        def allocate(size: int) -> int:
-            with torch.inference_mode(False):
-                memory.append(torch.empty(size, dtype=torch.uint8, device=device))
-            return memory[-1].data_ptr()
-
-        kernels = _kernels_for(device)
+        memory, kernels = Memory(device), _kernels_for(device)
+        calls_back, exchange = exchange is not None, exchange or Exchange(group)
+        peers, library = exchange.peers(), library_on(memory, exchange.group)
         with _running(kernels, device):
             settings, rank, world = self._native_settings, group.rank, group.world
-            native = _core.Step(kernels, allocate, settings, rules, tensors, shards, rank, world)
+            native = _core.Step(
+                kernels,
+                memory.allocate,
+                settings,
+                rules,
+                tensors,
+                shards,
+                rank,
+                world,
+                peers,
+                library,
+            )
         self.native, self.device, self.group = native, device, group
-        self._kernels, self._memory = kernels, memory
+        self._kernels, self._memory, self._calls_back = kernels, memory, calls_back
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self.scale = self.view(native.loss_scale_address(), 1, torch.float32)[0]
         if world > 1:

@@ -30,7 +30,7 @@ class Unscaler:
         bound = (device, [*map(id, names)], [(id(p), g.dtype, g.numel()) for p, g in grads.items()])
         if bound != self._bound:
             ranks = Group(self.stepper.settings.process_group)
-            tensors = [_core.Tensor(name, p.numel(), 0) for p, name in names.items()]
+            tensors = [_core.Tensor(name, p.shape, 0) for p, name in names.items()]
             shards = [
                 _core.Shard(
                     number,

@@ -2,16 +2,17 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import ParamsT
 
-from . import _core, _loading, _state
-from ._binding import Binding, ParamGroup
+from . import _average, _core, _loading, _state
+from ._binding import Binding, ParamGroup, Rule
 from ._evidence import Evidence
 from ._settings import Options, Settings
 from ._stepper import Stepper, progress_text, read_progress
@@ -29,6 +30,7 @@ class Optimizer(torch.optim.Optimizer):
 
     - `max_grad_norm`: clips the norm of all gradients together.
     - `zclip`: True or a `ZClip`, to clip a norm that stands out from its own history.
+    - `average`: True, a decay or a `WeightAverage`, to keep an exponential average of the weights.
     - `loss_scale`: "dynamic", "headroom", a number, a `DynamicScale` or a `HeadroomScale`.
     - `guards`: True for a `SpikeGuard` and a `DivergenceGuard`, or the ones wanted.
     - `rollback`: True or a `Rollback`. It turns the `DivergenceGuard` on.
@@ -43,6 +45,7 @@ class Optimizer(torch.optim.Optimizer):
     """The settings that show a saved group to be this rule's."""
 
     _binding: Binding | None
+    _lends_average = False
     _first_grads: list[tuple[Tensor, int]]
     """Before the first step, each gradient and its version as the backward pass left it."""
 
@@ -86,6 +89,7 @@ class Optimizer(torch.optim.Optimizer):
 
         Raises `TrainingError` once the run has ended, which on CUDA may show some steps later.
         """
+        self._require_own_weights("step")
         with torch.enable_grad():
             loss = None if closure is None else closure()
         evidence = self._stepper.evidence
@@ -120,6 +124,25 @@ class Optimizer(torch.optim.Optimizer):
         """The scale of the next loss. Waits."""
         return float(self._stepper.scale)
 
+    @contextmanager
+    def averaged(self, model: nn.Module | None = None) -> Iterator[None]:
+        """Inside it the parameters hold their average, and their own values wait on the host.
+
+        Training then goes on with the same bits. A model under FSDP must be given.
+        """
+        averages = self._averages("averaged")
+        self._require_own_weights("averaged")
+        self._lends_average = True
+        try:
+            with _average.lent(averages, model):
+                yield
+        finally:
+            self._lends_average = False
+
+    def average_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """A copy of `model.state_dict()`, with the fp32 averages in place of their parameters."""
+        return _average.exported(self._averages("average_state_dict"), model)
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Also forgets the losses that made those gradients."""
         super().zero_grad(set_to_none)
@@ -136,6 +159,7 @@ class Optimizer(torch.optim.Optimizer):
 
         An 8-bit slot is given as a new bf16 tensor, which holds its values exactly.
         """
+        self._require_own_weights("state_dict")
 
         def plain(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
             owners = {id(state): p for p, state in self.state.items() if isinstance(p, Tensor)}
@@ -153,16 +177,19 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes keel's or PyTorch's, and changes nothing if it refuses. keel's keywords stay."""
+        self._require_own_weights("load_state_dict")
         arrays: list[Any] = []
         states: dict[Tensor, dict[str, Any]] = {}
 
         # PyTorch would cast the state to its parameters' types, so it is shown none.
         def take(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            _loading.check_keys(saved)
+            saved = self._translated(saved)
             groups = _loading.groups_of(self, saved, self._saved_keys)
             for group in groups:
                 self._check_group(group)
             kind = self._stepper.settings.state
-            _loading.read_state(self, saved, self._slot_names, kind, states, arrays)
+            _loading.read_state(self, saved, groups, self._rule_for, kind, states, arrays)
             if (progress := groups[0].get(_PROGRESS)) is not None:
                 self._stepper.load(read_progress(progress))
             return {"state": {}, "param_groups": groups}
@@ -203,8 +230,24 @@ class Optimizer(torch.optim.Optimizer):
 
     def _bind(self) -> Binding:
         self._binding = None
-        self._binding = Binding(self, self._stepper, self._rule_of, self._slot_names)
+        self._binding = Binding(self, self._stepper, self._rule_for)
         return self._binding
+
+    def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """The state dict of this rule's namesake, in keel's terms."""
+        return saved
+
+    def _averages(self, call: str) -> dict[Tensor, Tensor]:
+        if not self._stepper.settings.averages:
+            raise ValueError(f"keel: {call}() needs an optimizer that was given average=DECAY")
+        return _average.averages_in(self)
+
+    def _require_own_weights(self, call: str) -> None:
+        if self._lends_average:
+            raise RuntimeError(
+                f"keel: {call}() was called inside averaged(), where the weights are not the "
+                "run's own"
+            )
 
     def _scaled(self, loss: Tensor) -> Tensor:
         if self._stepper.settings.loss_scale is None:
@@ -248,5 +291,10 @@ class Optimizer(torch.optim.Optimizer):
         _core.Rule(float(group["lr"]), *cls._rule_of(group)).validate()
 
     @classmethod
+    def _rule_for(cls, group: ParamGroup, parameter: Tensor | None) -> Rule:
+        return Rule(_core.Rule, cls._rule_of, cls._slot_names)
+
+    @classmethod
     def _rule_of(cls, group: ParamGroup) -> tuple[Any, ...]:
+        """The arguments of `_core.Rule`, after the rate."""
         raise NotImplementedError

@@ -11,4 +11,8 @@ T* at_address(std::uintptr_t address) {
   return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
+inline std::uintptr_t address_of(void const* pointer) {
+  return reinterpret_cast<std::uintptr_t>(pointer);
+}
+
 }  // namespace keel::python

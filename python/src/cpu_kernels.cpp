@@ -15,6 +15,9 @@ class CpuKernels final : public KernelsOn<Cpu> {
   detail::Progress const* poll(detail::Progress const* progress, bool /*alike*/) override {
     return progress;
   }
+  [[nodiscard]] bool may_apply(detail::Decision const* decision) const override {
+    return decision->apply;
+  }
 };
 
 }  // namespace

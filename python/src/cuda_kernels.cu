@@ -34,6 +34,8 @@ class CudaKernels final : public KernelsOn<Cuda> {
     return arrived ? &latest_ : nullptr;
   }
 
+  [[nodiscard]] bool may_apply(detail::Decision const* /*decision*/) const override { return true; }
+
  private:
   [[nodiscard]] cudaStream_t stream() const { return device_.target().stream; }
 

@@ -27,6 +27,7 @@ struct Settings {
   StateKind state;
   std::int64_t seed;
   std::optional<ZClip> zclip;  ///< Its `max_norm` is `max_grad_norm`.
+  std::optional<WeightAverage> average;
 
   [[nodiscard]] Policies policies() const {
     Policies all{};
@@ -48,6 +49,12 @@ struct Settings {
 
   /// For tensors with such 16-bit weights, or with fp32 ones.
   [[nodiscard]] detail::StateFormat format(DType weights) const {
+    detail::StateFormat all = policy_format(weights);
+    all.has_average = average.has_value();
+    return all;
+  }
+
+  [[nodiscard]] detail::StateFormat policy_format(DType weights) const {
     using detail::StateFormat;
     bool const int8 = state == StateKind::int8 || state == StateKind::stochastic_int8;
     if (int8 && weights == DType::f16) return StateFormat::of<Int8State, half, true>();
@@ -62,7 +69,7 @@ struct Settings {
 /// A parameter, as all ranks know it.
 struct Tensor {
   std::string name;
-  std::int64_t count;
+  std::vector<std::int64_t> shape;
   std::size_t group;
 };
 
@@ -74,16 +81,30 @@ struct Shard {
   std::int64_t count;
   bool in_norm;  ///< False for a replica that another rank counts.
   std::uintptr_t weights;
-  std::vector<std::uintptr_t>
-      state;  ///< The master, if there is one, then each slot and its scales.
+  /// The master, each slot and its scales, and the average, of those that it has.
+  std::vector<std::uintptr_t> state;
 };
 
 inline std::string group_name(std::size_t group) { return group > 0 ? detail::concat(group) : ""; }
 
-inline Parameters<float> declare(std::vector<Tensor> const& tensors) {
+inline detail::GroupSettings settings_of(std::size_t group, GroupRule const& rule) {
+  auto const of = [&](auto const& own) {
+    return detail::GroupSettings::of(group_name(group), static_cast<int>(rule.index()), own);
+  };
+  detail::GroupSettings settings = std::visit(of, rule);
+  settings.adapts = kind_of(rule) == RuleKind::lamb;
+  return settings;
+}
+
+/// A tensor with no shard is frozen, so that no rank plans to transform it.
+inline Parameters<float> declare(std::vector<Tensor> const& tensors,
+                                 std::vector<Shard> const& shards) {
+  std::vector<bool> held(tensors.size());
+  for (Shard const& shard : shards) held.at(shard.tensor) = true;
   Parameters<float> list;
-  for (Tensor const& tensor : tensors)
-    list.declare(tensor.name, tensor.count, {.group = group_name(tensor.group)});
+  for (std::size_t i = 0; Tensor const& tensor : tensors)
+    list.declare(tensor.name, tensor.shape,
+                 {.frozen = !held[i++], .group = group_name(tensor.group)});
   return list;
 }
 
@@ -105,20 +126,22 @@ inline detail::StateFormat format_of(std::vector<Shard> const& shards,
 inline std::vector<detail::Segment> segments_of(std::vector<Shard> const& shards,
                                                 std::vector<Tensor> const& tensors,
                                                 detail::TensorList const& list,
-                                                std::vector<AnyRule> const& rules,
+                                                std::vector<GroupRule> const& rules,
                                                 Settings const& settings) {
   using detail::concat, detail::refuse;
   detail::RegionSet written;
   std::vector<detail::Segment> rows;
   for (Shard const& shard : shards) {
     Tensor const& tensor = tensors.at(shard.tensor);
-    AnyRule const& rule = rules.at(tensor.group);
-    if (shard.offset < 0 || shard.count > tensor.count - shard.offset)
-      refuse("'", tensor.name, "' has ", tensor.count, " elements, but its shard ends at ",
+    GroupRule const& rule = rules.at(tensor.group);
+    bool const unscales = kind_of(rule) == RuleKind::unscale;
+    std::int64_t const whole = list.all()[shard.tensor].count;
+    if (shard.offset < 0 || shard.count > whole - shard.offset)
+      refuse("'", tensor.name, "' has ", whole, " elements, but its shard ends at ",
              shard.offset + shard.count);
     detail::StateFormat const format = settings.format(shard.dtype);
     if (shard.dtype == DType::f16 &&
-        (!format.has_master || format.master != DType::f32 || rule.kind == RuleKind::unscale))
+        (!format.has_master || format.master != DType::f32 || unscales))
       refuse("'", tensor.name, "' is fp16, which needs an fp32 master");
 
     detail::Segment& row = rows.emplace_back();
@@ -127,7 +150,7 @@ inline std::vector<detail::Segment> segments_of(std::vector<Shard> const& shards
     row.tensor = static_cast<std::int32_t>(shard.tensor);
     row.weight_type = row.grad_type = row.source_type = shard.dtype;
     row.in_norm = shard.in_norm;
-    if (rule.kind == RuleKind::unscale) continue;
+    if (unscales) continue;
 
     auto const claim = [&](char const* what, std::uintptr_t address, std::int64_t count,
                            std::int64_t entry_bytes) {
@@ -142,7 +165,7 @@ inline std::vector<detail::Segment> segments_of(std::vector<Shard> const& shards
     };
     row.weights = claim("weight array", shard.weights, shard.count, size_of(shard.dtype));
     std::size_t next = 0;
-    format.for_each_field(shard.dtype, rule.slots_used(), [&](detail::StateField field) {
+    format.for_each_field(shard.dtype, slots_of(rule), [&](detail::StateField field) {
       field.array_of(row) = claim(field.name(), shard.state.at(next++), field.entries(shard.count),
                                   field.entry_bytes);
     });

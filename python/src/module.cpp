@@ -1,10 +1,12 @@
 // keel_torch._core: addresses, counts and element types in; reports out. It knows no PyTorch.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
@@ -92,6 +94,8 @@ void bind_policies(nb::module_& module) {
   bind_policy(module, "ZClip", "Clips a gradient norm that stands out from its own history.",
               field("threshold", &Z::threshold), field("smoothing", &Z::smoothing),
               field("warmup", &Z::warmup));
+  bind_policy(module, "WeightAverage", "Keeps an exponential average of the weights, in fp32.",
+              field("decay", &WeightAverage::decay));
 }
 
 void bind_descriptions(nb::module_& module) {
@@ -110,24 +114,46 @@ void bind_descriptions(nb::module_& module) {
       .value("adam", RuleKind::adam)
       .value("sgd", RuleKind::sgd)
       .value("lion", RuleKind::lion)
-      .value("unscale", RuleKind::unscale);
+      .value("unscale", RuleKind::unscale)
+      .value("lamb", RuleKind::lamb);
   nb::class_<AnyRule>(module, "Rule")
-      .def(nb::init<double, RuleKind, double, double, double, double, bool, bool>(), "lr"_a,
-           "kind"_a, "beta1"_a = 0.0, "beta2"_a = 0.0, "eps"_a = 0.0, "weight_decay"_a = 0.0,
-           "nesterov"_a = false, "maximize"_a = false)
+      .def(nb::init<double, RuleKind, double, double, double, double, bool, bool, bool, bool, bool,
+                    bool>(),
+           "lr"_a, "kind"_a, "beta1"_a = 0.0, "beta2"_a = 0.0, "eps"_a = 0.0,
+           "weight_decay"_a = 0.0, "nesterov"_a = false, "maximize"_a = false,
+           "bias_correction"_a = true, "grad_averaging"_a = true, "always_adapt"_a = false,
+           "trust_clip"_a = false)
       .def("validate", &AnyRule::validate)
       .def_prop_ro("slots", &AnyRule::slots_used);
+  nb::enum_<MuonScale>(module, "MuonScale")
+      .value("original", MuonScale::original)
+      .value("match_rms_adamw", MuonScale::match_rms_adamw)
+      .value("spectral", MuonScale::spectral);
+  nb::class_<MuonRule>(module, "MuonRule")
+      .def(
+          "__init__",
+          [](MuonRule* self, double lr, double momentum, double weight_decay, bool nesterov,
+             MuonScale scale, bool transposed, decltype(Muon::split) split, int iterations,
+             decltype(Muon::polynomial) polynomial, double eps, DType precision) {
+            new (self) MuonRule{{lr, momentum, weight_decay, nesterov, scale, transposed, split,
+                                 iterations, polynomial, eps, precision}};
+          },
+          "lr"_a, "momentum"_a, "weight_decay"_a, "nesterov"_a, "scale"_a, "transposed"_a,
+          "split"_a, "iterations"_a, "polynomial"_a, "eps"_a, "precision"_a)
+      .def("validate", &MuonRule::validate)
+      .def_prop_ro("slots", [](MuonRule const& /*self*/) { return Muon::slots; });
   nb::class_<Settings>(module, "Settings")
       .def(
           nb::init<decltype(Settings::loss_scale), std::optional<double>, std::optional<SpikeGuard>,
                    std::optional<DivergenceGuard>, std::optional<Rollback>, std::int64_t, StateKind,
-                   std::int64_t, std::optional<ZClip>>(),
+                   std::int64_t, std::optional<ZClip>, std::optional<WeightAverage>>(),
           "loss_scale"_a = nb::none(), "max_grad_norm"_a = nb::none(), "spikes"_a = nb::none(),
           "divergence"_a = nb::none(), "rollback"_a = nb::none(),
           "skip_budget"_a = Options{}.skip_budget, "state"_a = StateKind::fp32, "seed"_a = 0,
-          "zclip"_a = nb::none());
+          "zclip"_a = nb::none(), "average"_a = nb::none());
   nb::class_<Tensor>(module, "Tensor")
-      .def(nb::init<std::string, std::int64_t, std::size_t>(), "name"_a, "count"_a, "group"_a);
+      .def(nb::init<std::string, std::vector<std::int64_t>, std::size_t>(), "name"_a, "shape"_a,
+           "group"_a);
   nb::class_<Shard>(module, "Shard")
       .def(nb::init<std::size_t, DType, std::int64_t, std::int64_t, bool, std::uintptr_t,
                     std::vector<std::uintptr_t>>(),
@@ -177,10 +203,22 @@ void bind_int8_slot(nb::module_& module) {
       .def("write", &Int8Slot::write, "fp32_values"_a, Unlocked());
 }
 
+void bind_tensor_pass(nb::module_& module) {
+  nb::class_<detail::HeldPiece>(module, "Piece")
+      .def(nb::init<int, std::size_t, std::int64_t, std::int64_t>(), "rank"_a, "tensor"_a,
+           "offset"_a, "count"_a);
+  nb::class_<detail::Peers>(module, "Peers")
+      .def(nb::init<int, int, bool, std::vector<detail::HeldPiece>>(), "rank"_a, "world"_a,
+           "sharded"_a, "pieces"_a);
+  using L = Library;
+  nb::class_<L>(module, "Library")
+      .def(nb::init<bool, decltype(L::product), decltype(L::normalise), decltype(L::scale),
+                    decltype(L::all_reduce), decltype(L::all_to_all), decltype(L::broadcast)>(),
+           "has_bf16"_a, "product"_a, "normalise"_a, "scale"_a, "all_reduce"_a, "all_to_all"_a,
+           "broadcast"_a);
+}
+
 void bind_step(nb::module_& module) {
-  auto const address = [](void const* pointer) {
-    return reinterpret_cast<std::uintptr_t>(pointer);
-  };
   nb::class_<Kernels>(module, "Kernels").def("run_on", &Kernels::run_on, "place"_a);
   module.def("kernels", &cpu_kernels, "The CPU's kernels.");
   module.def(
@@ -191,10 +229,11 @@ void bind_step(nb::module_& module) {
 
   nb::class_<StepReport>(module, "Result").def("fields", &report_fields, "probe"_a);
   nb::class_<Step>(module, "Step")
-      .def(nb::init<Kernels&, Allocator const&, Settings const&, std::vector<AnyRule>,
-                    std::vector<Tensor> const&, std::vector<Shard> const&, int, int>(),
-           "kernels"_a, "allocate"_a, "settings"_a, "rules"_a, "tensors"_a, "shards"_a,
-           "rank"_a = 0, "world"_a = 1, nb::keep_alive<1, 2>())
+      .def(nb::init<Kernels&, Allocator const&, Settings const&, std::vector<GroupRule>,
+                    std::vector<Tensor> const&, std::vector<Shard> const&, int, int,
+                    detail::Peers const&, Library>(),
+           "kernels"_a, "allocate"_a, "settings"_a, "rules"_a, "tensors"_a, "shards"_a, "rank"_a,
+           "world"_a, "peers"_a, "library"_a, nb::keep_alive<1, 2>())
       .def("set_rule", &Step::set_rule, "group"_a, "rule"_a)
       .def("move_weights", &Step::move_weights, "addresses"_a)
       .def("measure", &Step::measure, "grads"_a, "loss"_a = 0, "watched"_a = 0, Unlocked())
@@ -206,13 +245,14 @@ void bind_step(nb::module_& module) {
       .def("load", &Step::load, "counters"_a, Unlocked())
       .def("load_scale", &Step::load_scale, "counters"_a, Unlocked())
       .def("describe", &Step::describe)
-      .def("loss_scale_address", [=](Step const& step) { return address(step.loss_scale()); })
-      .def("steps_address", [=](Step const& step) { return address(step.steps()); })
+      .def("loss_scale_address", [](Step const& step) { return address_of(step.loss_scale()); })
+      .def("steps_address", [](Step const& step) { return address_of(step.steps()); })
       .def(
           "rate_address",
-          [=](Step const& step, std::size_t group) { return address(step.rate(group)); }, "group"_a)
-      .def("own_record_address", [=](Step const& step) { return address(step.own_record()); })
-      .def("all_records_address", [=](Step const& step) { return address(step.all_records()); });
+          [](Step const& step, std::size_t group) { return address_of(step.rate(group)); },
+          "group"_a)
+      .def("own_record_address", [](Step const& step) { return address_of(step.own_record()); })
+      .def("all_records_address", [](Step const& step) { return address_of(step.all_records()); });
 }
 
 }  // namespace
@@ -223,6 +263,7 @@ NB_MODULE(_core, module) {             // NOLINT(performance-unnecessary-value-p
   keel::python::bind_policies(module);
   keel::python::bind_descriptions(module);
   keel::python::bind_int8_slot(module);
+  keel::python::bind_tensor_pass(module);
   keel::python::bind_step(module);
   keel::python::bind_casts(module);
 }

@@ -14,6 +14,7 @@
 #include <keel/train/detail/step/make_parts.hpp>
 
 #include "model.hpp"
+#include "tensor_pass.hpp"
 
 namespace keel::python {
 
@@ -26,10 +27,13 @@ using Result = std::pair<StepReport, std::int64_t>;
 /// their records through PyTorch.
 class Step {
  public:
-  /// Every group but the first must have a tensor. `kernels` must outlive the step.
+  /// Every group but the first must have a tensor, and the first is not Muon's. `kernels` must
+  /// outlive the step. `peers` are the ranks of `library`'s collectives, which only LAMB and Muon
+  /// need.
   Step(Kernels& kernels, Allocator const& allocate, Settings const& settings,
-       std::vector<AnyRule> rules, std::vector<Tensor> const& tensors,
-       std::vector<Shard> const& shards, int rank, int world)
+       std::vector<GroupRule> rules, std::vector<Tensor> const& tensors,
+       std::vector<Shard> const& shards, int rank, int world, detail::Peers const& peers,
+       Library library)
       : kernels_(kernels),
         device_({&kernels, &allocate}),
         settings_(settings),
@@ -38,19 +42,23 @@ class Step {
         rank_(rank),
         world_(world),
         records_(device_, world > 1 ? records_bytes() : 0, detail::Lifetime::state),
-        step_(make_step(tensors, shards)),
+        tensor_pass_(kernels, settings.state, std::move(library)),
+        step_(make_step(tensors, shards, peers)),
+        copies_(device_, has(RuleKind::muon) ? shards.size() * sizeof(void*) : 0,
+                detail::Lifetime::state),
         recovery_(device_, *step_, policies_, settings.skip_budget,
                   settings.rollback.value_or(Rollback{.budget = 0}),
                   detail::bytes_of_snapshot(step_->segments(), step_->groups(), step_->format(),
                                             false, 0, 1)) {
     device_.zero(records_.data(), records_.bytes());
+    if (copies_.bytes() > 0) find_copies();
   }
   Step(Step const&) = delete;
   Step& operator=(Step const&) = delete;
   ~Step() = default;
 
-  void set_rule(std::size_t group, AnyRule const& rule) {
-    step_->set_group(detail::GroupSettings::of(group_name(group), 0, rule));
+  void set_rule(std::size_t group, GroupRule const& rule) {
+    step_->set_group(settings_of(group, rule));
     rules_.at(group) = rule;
   }
 
@@ -128,7 +136,10 @@ class Step {
   /// Each tensor's count of updates.
   [[nodiscard]] std::int64_t const* steps() const { return step_->layout().steps; }
   [[nodiscard]] double const* rate(std::size_t group) const {
-    return &static_cast<AnyRule const*>(step_->layout().rules[0].arrays.settings)[group].lr;
+    GroupRule const& rule = rules_.at(group);
+    void const* const all = step_->layout().rules[rule.index()].arrays.settings;
+    if (kind_of(rule) == RuleKind::muon) return &static_cast<MuonRule const*>(all)[group].lr;
+    return &static_cast<AnyRule const*>(all)[group].lr;
   }
   [[nodiscard]] detail::StepRecord const* own_record() const { return &records()->own; }
   [[nodiscard]] detail::StepRecord const* all_records() const {
@@ -153,9 +164,12 @@ class Step {
     void decide(detail::StepLayout const& layout, std::int64_t tensors, Number loss,
                 detail::SharedFacts const* /*facts*/) const override {
       Kernels const& kernels = owner_.kernels_;
-      Verdict const verdict{
-          {layout, owner_.policies_, owner_.settings_.skip_budget, loss, {layout.rules[0].arrays}},
-          owner_.watched_};
+      Verdict const verdict{{layout,
+                             owner_.policies_,
+                             owner_.settings_.skip_budget,
+                             loss,
+                             {layout.rules.front().arrays, layout.rules.back().arrays}},
+                            owner_.watched_};
       if (owner_.world_ == 1) return kernels.run(verdict, tensors);
       detail::MergedRecord* const merged = &owner_.records()->merged;
       kernels.run(detail::MergeTask{owner_.all_records(), owner_.world_, merged});
@@ -166,11 +180,16 @@ class Step {
                 void const* coefficients) const override {
       detail::Decision const* const decision = &layout.control->decision;
       if (owner_.unscales()) return owner_.kernels_.unscale(table, {decision});
-      bool const all_adamw = std::ranges::all_of(
-          owner_.rules_, [](AnyRule const& rule) { return rule.kind == RuleKind::adamw; });
-      owner_.kernels_.update(table, owner_.settings_.state, all_adamw,
+      Settings const& settings = owner_.settings_;
+      bool const plain_adamw =
+          !settings.average && coefficients == layout.rules[0].arrays.coefficients &&
+          std::ranges::all_of(owner_.rules_, [](GroupRule const& rule) {
+            return kind_of(rule) == RuleKind::adamw || kind_of(rule) == RuleKind::muon;
+          });
+      auto const share = static_cast<float>(1 - settings.average.value_or(WeightAverage{}).decay);
+      owner_.kernels_.update(table, settings.state, plain_adamw,
                              {decision, static_cast<AnyRule::Coefficients const*>(coefficients),
-                              layout.tensors, detail::rng_seed(owner_.settings_.stochastic())},
+                              layout.tensors, detail::rng_seed(settings.stochastic()), share},
                              &layout.progress->summary);
     }
 
@@ -179,14 +198,17 @@ class Step {
   };
 
   [[nodiscard]] std::unique_ptr<detail::Step> make_step(std::vector<Tensor> const& tensors,
-                                                        std::vector<Shard> const& shards) const {
+                                                        std::vector<Shard> const& shards,
+                                                        detail::Peers const& peers) const {
+    if (kind_of(rules_.at(0)) == RuleKind::muon) detail::refuse("the first group cannot be Muon's");
     detail::check_at_least("skip_budget", settings_.skip_budget, 1);
     detail::validate(policies_.scale);
     detail::validate(policies_.clip);
     detail::StepSettings settings;
-    for (AnyRule const& rule : rules_)
-      settings.groups.push_back(
-          detail::GroupSettings::of(group_name(settings.groups.size()), 0, rule));
+    for (GroupRule const& rule : rules_)
+      settings.groups.push_back(settings_of(settings.groups.size(), rule));
+    settings.rule_types = has(RuleKind::muon) ? 2 : 1;
+    settings.peers = peers;
     settings.format = format_of(shards, tensors, settings_);
     settings.borrows_state = true;
     settings.first_progress =
@@ -194,17 +216,37 @@ class Step {
     settings.description = policies_.scale.describe() + policies_.detector.describe() +
                            policies_.clip.describe() +
                            describe_settings("Options", {{"skip_budget", settings_.skip_budget}});
+    if (settings_.average) settings.description += settings_.average->describe();
 
     detail::StepParts parts;
     parts.memory = parts.make<detail::MemoryOn<Borrowed>>(device_);
     parts.statistics = &passes_;
     parts.decider = &passes_;
-    parts.updaters = {&passes_};
-    Parameters<float> const declared = declare(tensors);
+    parts.updaters = {&passes_, &passes_};
+    parts.peers = &tensor_pass_;
+    if (has(RuleKind::lamb)) parts.adapters[0] = &tensor_pass_;
+    if (has(RuleKind::muon)) parts.transformers[1] = &tensor_pass_;
+    Parameters<float> const declared = declare(tensors, shards);
     detail::TensorList const& list = tensors_of(declared);
     return std::make_unique<detail::Step>(std::move(parts), settings, list,
                                           segments_of(shards, tensors, list, rules_, settings_),
                                           -1);
+  }
+
+  /// With Muon, AdamW's rows are updated from a table of their own, and each matrix from its own.
+  void find_copies() const {
+    detail::StepLayout const& layout = step_->layout();
+    std::vector<detail::Segment*> copies(step_->segments().size());
+    auto const note = [&](detail::PlannedTable<detail::Segment> const& table) {
+      for (std::size_t i = 0; i < table.rows.size(); ++i) {
+        auto const* const row = step_->find_segment(static_cast<std::size_t>(table.rows[i].tensor));
+        copies[static_cast<std::size_t>(row - step_->segments().data())] = table.storage.rows + i;
+      }
+    };
+    note(layout.rules[0].segments);
+    for (detail::TransformPlan::Round const& round : layout.transforms.rounds)
+      for (detail::TransformPlan::Job const& job : round.jobs) note(job.segments);
+    device_.upload(copies_.data(), static_cast<void const*>(copies.data()), copies_.bytes());
   }
 
   void move(void* detail::Segment::* array, Addresses const& addresses) {
@@ -219,9 +261,11 @@ class Step {
           "' or its gradient has no memory: it was freed, or is a kind of tensor that has none");
     }
     detail::StepLayout const& layout = step_->layout();
+    auto const* const copies = static_cast<detail::Segment* const*>(copies_.data());
     for (std::size_t first = 0; first < count; first += MoveArrays::most) {
       auto const some = detail::least<std::size_t>(count - first, MoveArrays::most);
       MoveArrays task{layout.segments.storage.rows + first,
+                      copies != nullptr ? copies + first : nullptr,
                       array == &detail::Segment::grads ? layout.tensors : nullptr,
                       {}};
       bool changed = false;
@@ -241,7 +285,10 @@ class Step {
     return progress;
   }
 
-  [[nodiscard]] bool unscales() const { return rules_.at(0).kind == RuleKind::unscale; }
+  [[nodiscard]] bool unscales() const { return kind_of(rules_.at(0)) == RuleKind::unscale; }
+  [[nodiscard]] bool has(RuleKind kind) const {
+    return std::ranges::find(rules_, kind, kind_of) != rules_.end();
+  }
   [[nodiscard]] detail::ProgressCodec codec() const { return detail::ProgressCodec(policies_); }
   [[nodiscard]] std::unique_ptr<detail::RunState> run_state() const {
     return std::make_unique<detail::StepState<Borrowed>>(device_, *step_, codec());
@@ -255,12 +302,14 @@ class Step {
   detail::Device<Borrowed> device_;
   Settings settings_;
   Policies policies_;
-  std::vector<AnyRule> rules_;
+  std::vector<GroupRule> rules_;
   int rank_;
   int world_;
   detail::Buffer<Borrowed> records_;
   Passes passes_{*this};
+  TensorPass tensor_pass_;
   std::unique_ptr<detail::Step> step_;
+  detail::Buffer<Borrowed> copies_;  ///< For `MoveArrays`.
   detail::RecoveryRunner<Borrowed, Policies, Rollback> recovery_;
   Number loss_;
   Watched watched_;

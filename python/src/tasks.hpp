@@ -37,17 +37,21 @@ struct MoveArrays {
   static constexpr int most = 500;
 
   detail::Segment* rows;
+  /// Each row's copy in the table that updates it, or null. Null if there is only one table.
+  detail::Segment* const* copies;
   detail::TensorSettings* tensors;  ///< Null if the arrays are weights, not gradients.
   void* addresses[most];
 
   KEEL_HD static void once() {}
   KEEL_HD void each(std::int64_t i) const {
-    if (tensors == nullptr) {
-      rows[i].weights = addresses[i];
-    } else {
-      rows[i].grads = addresses[i];
-      tensors[rows[i].tensor].active = addresses[i] != nullptr;
-    }
+    write(rows[i], addresses[i]);
+    if (copies != nullptr && copies[i] != nullptr) write(*copies[i], addresses[i]);
+    if (tensors != nullptr) tensors[rows[i].tensor].active = addresses[i] != nullptr;
+  }
+
+ private:
+  KEEL_HD void write(detail::Segment& row, void* address) const {
+    (tensors == nullptr ? row.weights : row.grads) = address;
   }
 };
 
@@ -83,7 +87,7 @@ struct FillRecord {
 
 /// keel's verdict, in which a watched module explains a failure but causes none: a model may make
 /// infinities and deal with them.
-struct Verdict : detail::DecideTask<Policies, AnyRule> {
+struct Verdict : detail::DecideTask<Policies, AnyRule, MuonRule> {
   Watched watched;
 
   KEEL_HD KEEL_INLINE void once() const {

@@ -6,6 +6,7 @@
 #include <keel/math/detail/step/update.hpp>
 #include <keel/policy/state.hpp>
 
+#include "average.hpp"
 #include "rule.hpp"
 
 // The update of PyTorch's tensors: of any element types in one table, with weights that the user
@@ -50,62 +51,101 @@ struct EditableInt8 : Int8State {
   }
 };
 
+/// Calls `op.run<W, Storage>(segment, loop)` with a segment's type of weights and its policy.
+KEEL_DETAIL_ANY_SPACE
+template <StatePolicy State, detail::RowOp Op, detail::BodyLoop Loop>
+KEEL_HD KEEL_INLINE void run_typed(Op const& op, detail::Segment const& segment, Loop const& loop) {
+  // Policies with fp32 slots treat fp32 weights alike, so they share that code.
+  using ForFp32 = std::conditional_t<std::same_as<typename State::Slot, float>, Fp32State, State>;
+  if (segment.weight_type == DType::f32) {
+    op.template run<float, ForFp32>(segment, loop);
+  } else if (segment.weight_type == DType::bf16) {
+    // The two 8-bit states differ only here, so one kernel serves both.
+    if constexpr (detail::HasInt8Slots<State>) {
+      if (segment.master == nullptr)
+        return op.template run<bfloat16, StochasticInt8State>(segment, loop);
+    }
+    op.template run<bfloat16, State>(segment, loop);
+  } else if constexpr (!requires { State::bf16_only; }) {
+    op.template run<half, State>(segment, loop);
+  }
+}
+
 /// What an update reads besides its table. The pointers are into the back end's memory.
 struct UpdateOrders {
   detail::Decision const* decision;
   AnyRule::Coefficients const* coefficients;  ///< By tensor.
   detail::TensorSettings const* tensors;
   detail::RngSeed seed;
+  float average_share;  ///< The new weights', in a segment that has an average.
 };
 
-/// `Rule` is `AnyRule`, or `AdamW` if every group has that. Gradients have their weights' type.
+/// `Rule` is `EveryRule`, or `AdamW` if all of the table has that, and no average. Gradients have
+/// their weights' type.
 template <UpdateRule Rule, StatePolicy State>
 struct Update : UpdateOrders {
   using row_type = detail::Segment;
   using rule_type = Rule;
   static constexpr bool stored_rows = true;
 
-  KEEL_DETAIL_ANY_SPACE
   template <detail::BodyLoop Loop>
   KEEL_HD KEEL_INLINE void operator()(detail::Segment const& segment, Loop const& loop) const {
-    if (segment.weight_type == DType::f32) {
-      run<float, ForFp32>(segment, loop);
-    } else if (segment.weight_type == DType::bf16) {
-      // The two 8-bit states differ only here, so one kernel serves both.
-      if constexpr (detail::HasInt8Slots<State>) {
-        if (segment.master == nullptr) return run<bfloat16, StochasticInt8State>(segment, loop);
-      }
-      run<bfloat16, State>(segment, loop);
-    } else if constexpr (!requires { State::bf16_only; }) {
-      run<half, State>(segment, loop);
-    }
+    run_typed<State>(*this, segment, loop);
   }
-
- private:
-  /// Policies with fp32 slots treat fp32 weights alike, so they share that code.
-  using ForFp32 = std::conditional_t<std::same_as<typename State::Slot, float>, Fp32State, State>;
 
   KEEL_DETAIL_ANY_SPACE
   template <Element W, StatePolicy Storage, detail::BodyLoop Loop>
   KEEL_HD KEEL_INLINE void run(detail::Segment const& segment, Loop const& loop) const {
     detail::Decision const orders = *decision;
-    if (orders.scan)
-      loop(detail::FindNonFinite<W>{static_cast<W const*>(segment.weights), segment.origin});
+    auto const* const weights = static_cast<W const*>(segment.weights);
+    if (orders.scan) loop(detail::FindNonFinite<W>{weights, segment.origin});
+    if (!orders.apply) return;
     detail::TensorSettings const& tensor = tensors[segment.tensor];
-    if (!orders.apply || !tensor.active) return;
+    [[maybe_unused]] auto* const average = static_cast<float*>(segment.average);
+    if (!tensor.active) {
+      if constexpr (!std::same_as<Rule, AdamW>) {
+        auto const* const master =
+            static_cast<typename Storage::template Master<W> const*>(segment.master);
+        if (average != nullptr)
+          loop(detail::AverageBody<Storage, W>{weights, master, average, average_share});
+      }
+      return;
+    }
     AnyRule::Coefficients const& any = coefficients[segment.tensor];
-    detail::update_segment<Rule, Storage, W, W>(
-        segment, own(any), {orders.multiplier.value * any.sign, orders.multiplier.tiny},
-        RoundingRng::of(seed, orders.update, tensor.key, segment.origin - tensor.origin), false,
-        loop);
+    detail::Multiplier const multiplier{orders.multiplier.value * any.sign, orders.multiplier.tiny};
+    auto const rng =
+        RoundingRng::of(seed, orders.update, tensor.key, segment.origin - tensor.origin);
+    if constexpr (std::same_as<Rule, AdamW>) {
+      detail::update_segment<Rule, Storage, W, W>(segment, any.adam, multiplier, rng, false, loop);
+    } else {
+      detail::update_segment<Rule, Storage, W, W>(
+          segment, any, multiplier, rng, false, MayAverageLoop<Loop>{loop, average, average_share});
+    }
+  }
+};
+
+/// `detail::ReadDirections` for such a table.
+template <detail::HasDirection Rule, StatePolicy State>
+struct ReadDirections : UpdateOrders {
+  using row_type = detail::Segment;
+  using rule_type = Rule;
+  static constexpr bool stored_rows = true;
+
+  bool skips_replicas;  ///< For sums over ranks, in which each element must count once.
+
+  template <detail::BodyLoop Loop>
+  KEEL_HD KEEL_INLINE void operator()(detail::Segment const& segment, Loop const& loop) const {
+    if (!decision->apply || !tensors[segment.tensor].active) return;
+    if (segment.in_norm || !skips_replicas) run_typed<State>(*this, segment, loop);
   }
 
-  KEEL_HD KEEL_INLINE static auto const& own(AnyRule::Coefficients const& any) {
-    if constexpr (std::same_as<Rule, AdamW>) {
-      return any.adam;
-    } else {
-      return any;
-    }
+  KEEL_DETAIL_ANY_SPACE
+  template <Element W, StatePolicy Storage, detail::BodyLoop Loop>
+  KEEL_HD KEEL_INLINE void run(detail::Segment const& segment, Loop const& loop) const {
+    AnyRule::Coefficients const& any = coefficients[segment.tensor];
+    detail::update_segment<Rule, Storage, W, W>(
+        segment, any, {decision->multiplier.value * any.sign, decision->multiplier.tiny}, {}, false,
+        loop);
   }
 };
 

@@ -10,7 +10,10 @@ import math
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from threading import Barrier
+from unittest.mock import Mock, patch
 
 import torch
 from keel_torch import _core, _cuda
@@ -18,6 +21,7 @@ from keel_torch._state import master_key, slot_type
 from keel_torch._tensors import DTYPES
 
 Kind = _core.RuleKind
+TYPES = {native: dtype for dtype, native in DTYPES.items()}
 runtime = ctypes.CDLL(_cuda.__file__)  # Finds the CUDA runtime that the module uses.
 
 
@@ -63,12 +67,97 @@ class Memory:
         self.copy(found.data_ptr(), address, size)
         return found.tolist()
 
+    def read(self, address, count, dtype=torch.float32):
+        return torch.tensor(self.fetch(address, count * dtype.itemsize), dtype=torch.uint8).view(
+            dtype
+        )
+
+    def write(self, address, tensor):
+        self.copy(address, tensor.data_ptr(), tensor.nbytes)
+
+
+class HostLibrary:
+    """Products and collectives on host copies, so that both back ends get the same results."""
+
+    def __init__(self, memory, rank, board):
+        self.memory, self.rank, self.board = memory, rank, board
+
+    def native(self):
+        calls = self.product, self.normalise, self.scale, self.all_reduce, self.all_to_all
+        return _core.Library(True, *calls, self.broadcast)
+
+    def get(self, matrix):
+        address, dtype, shape, strides = matrix
+        count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        flat = self.memory.read(address, count, TYPES[dtype])
+        return flat.as_strided(shape, strides), flat
+
+    def value(self, matrix):
+        return self.get(matrix)[0].double()
+
+    def put(self, matrix, values):
+        view, flat = self.get(matrix)
+        view.copy_(values)
+        self.memory.write(matrix[0], flat)
+
+    def product(self, to, c, a, b, beta, alpha):
+        self.put(to, torch.addmm(*map(self.value, (c, a, b)), beta=beta, alpha=alpha))
+
+    def normalise(self, to, source, eps):
+        self.put(to, self.value(source) / self.value(source).norm().clamp_min(eps))
+
+    def scale(self, to, source, factor):
+        self.put(to, self.value(source) * factor)
+
+    def all_reduce(self, address, count):
+        self.memory.write(address, sum(self.shared(address, count)))
+
+    def all_to_all(self, source, to, each):
+        rows = self.shared(source, each * self.board.parties)
+        self.memory.write(to, torch.cat([row.split(each)[self.rank] for row in rows]))
+
+    def broadcast(self, address, count, root):
+        self.memory.write(address, self.shared(address, count)[root])
+
+    def shared(self, address, count):
+        self.board.rows[self.rank] = self.memory.read(address, count)
+        self.board.wait()
+        rows = [self.board.rows[rank] for rank in range(self.board.parties)]
+        self.board.wait()
+        return rows
+
+
+class Board(Barrier):
+    """Where ranks that are threads meet."""
+
+    def __init__(self, world):
+        super().__init__(world, timeout=600)
+        self.rows = {}
+
 
 class Run(Memory):
-    """One rank's step, with copies of the same tensors on either back end."""
+    """One rank's step, with copies of the same tensors on either back end.
 
-    def __init__(self, on_cuda, rule, state, types, sizes, rank=0, world=1, **settings):
+    A size that is a pair is a matrix, and takes `muon`. If `sharded`, each is this rank's rows.
+    """
+
+    def __init__(
+        self,
+        on_cuda,
+        rule,
+        state,
+        types,
+        sizes,
+        rank=0,
+        board=None,
+        muon=None,
+        sharded=False,
+        **settings,
+    ):
         super().__init__(on_cuda)
+        world, rules = board.parties if board else 1, [rule, muon] if muon else [rule]
+        shapes = [size if isinstance(size, tuple) else (size,) for size in sizes]
+        sizes, cuts = [*map(math.prod, shapes)], world if sharded else 1
         self.kernels = (_cuda if on_cuda else _core).kernels()
         self.use_new_stream()
         torch.manual_seed(1)
@@ -81,16 +170,33 @@ class Run(Memory):
             slot = [torch.zeros_like(weights, dtype=slot_type(state))]
             if slot[0].dtype == torch.uint8:
                 slot.append(torch.zeros(-(-len(weights) // _core.INT8_BLOCK), dtype=torch.int16))
-            own += slot * rule.slots
+            own += slot * rules[len(shapes[i]) - 1].slots
+            own += [weights.float()] * ("average" in settings)
             placed = [self.place(array) for array in own]
             self.arrays += zip(placed, own, strict=True)
             dtype = DTYPES[weights.dtype]
-            shards.append(_core.Shard(i, dtype, 0, len(weights), True, placed[0], placed[1:]))
+            offset = rank % cuts * len(weights)
+            shards.append(_core.Shard(i, dtype, offset, len(weights), True, placed[0], placed[1:]))
         scale = _core.DynamicScale(initial=8, window=2)
         settings = _core.Settings(scale, 1.0, state=_core.StateKind[state], **settings)
-        listed = [_core.Tensor(f"w{i}", size, 0) for i, size in enumerate(sizes)]
+        listed = [
+            _core.Tensor(f"w{i}", (cuts * rows, *rest), len(rest))
+            for i, (rows, *rest) in enumerate(shapes)
+        ]
+        pieces = [_core.Piece(r, i, r * n, n) for i, n in enumerate(sizes) for r in range(cuts)]
+        peers = _core.Peers(rank, world, sharded, pieces if sharded else [])
+        library = HostLibrary(self, rank, board).native()
         self.step = _core.Step(
-            self.kernels, self.allocate, settings, [rule], listed, shards, rank, world
+            self.kernels,
+            self.allocate,
+            settings,
+            rules,
+            listed,
+            shards,
+            rank,
+            world,
+            peers,
+            library,
         )
 
     def use_new_stream(self):
@@ -115,21 +221,43 @@ class Run(Memory):
 
 
 def history(on_cuda, *arguments, world=1, **settings):
-    runs = [Run(on_cuda, *arguments, rank, world, **settings) for rank in range(world)]
+    board = Board(world)
+    runs = [Run(on_cuda, *arguments, rank, board, **settings) for rank in range(world)]
+    apart = (
+        10 if settings.keys() & {"muon", "sharded"} else 9
+    )  # Their ranks lack the same gradient.
     outcomes = []
     for number in range(4):
         for rank, run in enumerate(runs):
             run.use_new_stream()
             run.copy(run.arrays[0][0], run.place(torch.zeros(1)), 4)  # The user edits a weight.
-            run.step.measure(*run.inputs(number + 9 * rank, number == 2 and rank == world - 1))
+            run.step.measure(*run.inputs(number + apart * rank, number == 2 and rank == world - 1))
         for run in runs if world > 1 else ():
             for rank, other in enumerate(runs):
                 to = run.step.all_records_address() + rank * _core.RECORD_BYTES
                 run.copy(to, other.step.own_record_address(), _core.RECORD_BYTES)
-        for run in runs:
-            run.step.finish()
-            outcomes.append(run.outcome())
+        with ThreadPoolExecutor(world) as ranks:
+            [*ranks.map(lambda run: run.step.finish(), runs)]
+        outcomes += [run.outcome() for run in runs]
     return outcomes
+
+
+def muon(precision=_core.DType.bf16, terms=(3.4445, -4.775, 2.0315), split=(0, 0, 0, 0)):
+    scale = _core.MuonScale.original
+    return _core.MuonRule(0.01, 0.9, 0.1, True, scale, False, split, 2, terms, 1e-7, precision)
+
+
+def failed_matrix():
+    """Half of a matrix overflows, and all of it keeps its weights and momentum."""
+    rule = muon(terms=(1e30, 0, 0), split=(1, 1, 0, 0))
+    adamw = _core.Rule(0.01, Kind.adamw, 0.9, 0.99, 1e-8)
+    run = Run(True, adamw, "fp32", [torch.float32], [(40, 30)], muon=rule)
+    run.step.measure([run.place(torch.cat([torch.zeros(600), torch.ones(600)]))])
+    run.step.finish()
+    assert run.step.result()[0].fields("")["fatal"]
+    for address, first in run.arrays:
+        assert torch.equal(run.read(address, first.numel()), first)
+    print("A failed matrix is unchanged")
 
 
 def compare_bits():
@@ -148,8 +276,22 @@ def compare_bits():
         (_core.Rule(0.01, Kind.lion, 0.9, 0.99), "stochastic", bf16, {}),
         (_core.Rule(0.0, Kind.unscale), "fp32", bf16, {}),
     ]
+    lamb = _core.Rule(0.01, Kind.lamb, 0.9, 0.99, 1e-6, 0.1)
+    average, matrices = _core.WeightAverage(0.9), [(33, 40), (24, 6), 513, 0, (7, 3), (10, 60)]
+    cases += [
+        (adamw, "int8", every, dict(average=average)),
+        (lamb, "fp32", every, dict(average=average)),
+        (lamb, "remainder", bf16, dict(world=2, sharded=True)),
+        (lamb, "stochastic", bf16, {}),
+        (lamb, "stochastic_int8", every, {}),
+        (adamw, "fp32", every, dict(muon=muon(), average=average)),
+        (adamw, "remainder", bf16, dict(muon=muon(), world=2, sharded=True, average=average)),
+        (adamw, "stochastic", bf16, dict(muon=muon(_core.DType.f32), world=2, average=average)),
+        (adamw, "int8", every, dict(muon=muon())),
+    ]
     for rule, state, types, settings in cases:
-        ours, cpus = (history(on, rule, state, types, sizes, **settings) for on in (True, False))
+        shapes = matrices if "muon" in settings else sizes
+        ours, cpus = (history(on, rule, state, types, shapes, **settings) for on in (True, False))
         assert ours == cpus, f"the back ends differ under {state} state and {settings}"
         assert "'updates': 3, 'skips': 1" in ours[-1][0], ours[-1][0]
     print(f"{len(cases)} runs have the CPU's bits")
@@ -222,22 +364,45 @@ def counted_steps():
     cuda("DeviceSynchronize")
 
 
+def counted_tensor_passes():
+    """A step of LAMB over 100 tensors, and one of Muon over a matrix and a vector."""
+    lamb, adamw = (_core.Rule(0.01, kind, 0.9, 0.99, 1e-6) for kind in (Kind.lamb, Kind.adamw))
+    average = _core.WeightAverage()
+    with patch.multiple(HostLibrary, product=Mock(), normalise=Mock(), scale=Mock()):
+        runs = [
+            Run(True, lamb, "fp32", [torch.bfloat16], [8] * 100, average=average),
+            Run(True, adamw, "fp32", [torch.float32], [8, (4, 4)], muon=muon(), average=average),
+        ]
+    inputs = [run.inputs(1) for run in runs]
+    cuda("ProfilerStart")
+    for run, given in zip(runs, inputs, strict=True):
+        run.step.measure(*given)
+        run.step.finish()
+    cuda("ProfilerStop")
+    cuda("DeviceSynchronize")
+
+
+COUNTED = {"steps": (counted_steps, 8), "tensor passes": (counted_tensor_passes, 6 + 8)}
+
+
 def check_counts(simulator):
-    with tempfile.TemporaryDirectory() as folder:
-        report = Path(folder, "counts.json")
-        command = [simulator, "--report", report, sys.executable, __file__, "--counted"]
-        subprocess.run(command, check=True)
-        counts = json.loads(report.read_text())["ranges"]["profiler"]
-    found = {key: counts[key] for key in ("launches", "host_syncs", "allocations")}
-    assert found == {"launches": 8, "host_syncs": 0, "allocations": {}}, found
-    print("Two steps of 500 moved gradients:", found)
+    for name, (_, launches) in COUNTED.items():
+        with tempfile.TemporaryDirectory() as folder:
+            report = Path(folder, "counts.json")
+            command = [simulator, "--report", report, sys.executable, __file__, "--counted", name]
+            subprocess.run(command, check=True)
+            counts = json.loads(report.read_text())["ranges"]["profiler"]
+        found = {key: counts[key] for key in ("launches", "host_syncs", "allocations")}
+        assert found == {"launches": launches, "host_syncs": 0, "allocations": {}}, found
+        print(f"Two {name}:", found)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["--counted"]:
-        counted_steps()
+    if sys.argv[1:2] == ["--counted"]:
+        COUNTED[sys.argv[2]][0]()
     elif sys.argv[1:]:
         check_counts(sys.argv[1])
     else:
         compare_bits()
+        failed_matrix()
         compare_casts()

@@ -2,6 +2,7 @@
 
 import datetime
 import io
+import json
 import multiprocessing
 import os
 from pathlib import Path
@@ -11,6 +12,12 @@ from torch import nn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EVERY_ROW = slice(None)
+STORAGES = [
+    *((dtype, state) for dtype in (torch.float32, torch.float16) for state in ("fp32", "int8")),
+    *((torch.bfloat16, state) for state in ("fp32", "remainder", "int8", "stochastic_int8")),
+    *((dtype, "stochastic") for dtype in (torch.float32, torch.bfloat16)),
+]
+"""One for each body of a kernel."""
 
 
 def mlp(dtype=torch.float32, device=DEVICE):
@@ -48,6 +55,11 @@ def through_a_file(value):
     torch.save(value, file)
     file.seek(0)
     return torch.load(file, weights_only=True, map_location="cpu")
+
+
+def reference(name):
+    """A peer's outputs."""
+    return json.loads((Path(__file__).parents[2] / "tests" / "data" / f"{name}.json").read_text())
 
 
 def on_ranks(world, work, folder, *arguments):

@@ -1,6 +1,7 @@
 """DDP and FSDP2 on gloo ranks."""
 
 import math
+from unittest import mock
 
 import keel_torch
 import pytest
@@ -16,11 +17,11 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
     fully_shard,
 )
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 MODES = ("ddp", "fsdp", "offload", "hybrid")
-RESUMED = [
+STATES = [
     ("ddp", torch.float32, "fp32"),
     ("offload", torch.float32, "fp32"),
     ("fsdp", torch.bfloat16, "fp32"),
@@ -28,9 +29,14 @@ RESUMED = [
     ("offload", torch.float32, "int8"),  # Shards start at elements 115, 170 and 230.
     ("fsdp", torch.bfloat16, "int8"),
 ]
+RESUMED = [(mode, dtype, dict(state=state)) for mode, dtype, state in STATES] + [
+    (mode, torch.float32, dict(rule=rule, average=0.9))
+    for mode in ("ddp", "fsdp")
+    for rule in ("Muon", "Lamb")
+]
 
 
-def start(mode, dtype=torch.float32, **settings):
+def start(mode, dtype=torch.float32, rule="AdamW", **settings):
     """On three ranks, one has no part of the last layer."""
     model = mlp(dtype, "cpu")
     if mode == "ddp":
@@ -44,7 +50,8 @@ def start(mode, dtype=torch.float32, **settings):
             fully_shard(module, mesh=mesh, offload_policy=offload)
     scale = keel_torch.DynamicScale(initial=64, window=3)
     settings = dict(lr=0.01, max_grad_norm=0.5, loss_scale=scale) | settings
-    return model, keel_torch.AdamW(getattr(model, "module", model).named_parameters(), **settings)
+    named = getattr(model, "module", model).named_parameters()
+    return model, getattr(keel_torch, rule)(named, **settings)
 
 
 def own_loss(model, step):
@@ -150,6 +157,73 @@ def test_ranks_share_one_norm_and_one_verdict(world, tmp_path):
         assert applied_alone == (rank != 1)
 
 
+def whole_tensor_run(mode, rule):
+    """Also counts the matrices that this rank orthogonalises."""
+    model, optimizer = start(mode, rule=rule, average=0.5)
+    last = mode is None or dist.get_rank() == dist.get_world_size() - 1
+    with mock.patch("torch.linalg.vector_norm", wraps=torch.linalg.vector_norm) as norm:
+        for number in range(4):
+            step(model, optimizer, number, spoil=last and number == 1)
+            with torch.no_grad():
+                loss_of(model, 0)  # FSDP's root stays gathered after each of these.
+                with optimizer.averaged(model):
+                    loss = loss_of(model, 0)
+    averages = optimizer.average_state_dict(model).values()
+    return (whole(weights(model)), whole(averages), loss), norm.call_count
+
+
+def placed_run(rule, placements, **settings):
+    """One step of two matrices, on a mesh of two replicas by two shards. None is a plain tensor."""
+    torch.manual_seed(1)
+    values = torch.randn(2, 2, 7, 6)
+    mesh = init_device_mesh("cpu", (2, 2)) if any(placements) else None
+    parameters = []
+    for pair, placed in zip(values, placements, strict=True):
+        first, grad = (distribute_tensor(x, mesh, placed) if placed else x for x in pair)
+        parameters.append(torch.nn.Parameter(first))
+        parameters[-1].grad = grad
+    getattr(keel_torch, rule)(parameters, lr=0.1, **settings).step()
+    return whole(p.detach() for p in parameters)
+
+
+def placed_runs():
+    rows, columns = [Replicate(), Shard(0)], [Replicate(), Shard(1)]
+    runs = {rule: placed_run(rule, (rows, None)) for rule in ("Muon", "Lamb")}
+    torch.testing.assert_close(placed_run("Lamb", (columns, [Shard(0)] * 2)), runs["Lamb"])
+    for other in (columns, [Shard(0)] * 2):
+        with pytest.raises(ValueError, match="sharded once, by rows"):
+            placed_run("Muon", (rows, other))
+    with pytest.raises(ValueError, match="sharded over the same ranks"):
+        placed_run("Muon", (rows, rows[::-1]))
+    for rule in runs:
+        with pytest.raises(ValueError, match="give a process_group that holds them"):
+            placed_run(rule, (rows, rows), process_group=False)
+    return runs
+
+
+def whole_tensor_runs():
+    return {
+        (mode, rule): whole_tensor_run(mode, rule) for mode in MODES for rule in ("Muon", "Lamb")
+    }
+
+
+def test_muon_and_lamb_see_whole_tensors(tmp_path):
+    results = on_ranks(3, whole_tensor_runs, tmp_path)
+    for mode, rule in results[0]:
+        expected, transforms = whole_tensor_run(None, rule)
+        values, counts = zip(*(result[mode, rule] for result in results), strict=True)
+        torch.testing.assert_close(values[0], expected)
+        assert_equal(values[1:], values[:-1])
+        assert sum(counts) == transforms and sorted(counts) == (
+            [0, 3, 3] if rule == "Muon" else [0] * 3
+        )
+
+
+def test_muon_and_lamb_take_replicas_beside_shards(tmp_path):
+    expected = {rule: placed_run(rule, (None, None)) for rule in ("Muon", "Lamb")}
+    torch.testing.assert_close(on_ranks(4, placed_runs, tmp_path), [expected] * 4)
+
+
 def snapshot(optimizer):
     saved = optimizer.state_dict()["state"].values()
     # gloo cannot gather a remainder's int16.
@@ -159,8 +233,8 @@ def snapshot(optimizer):
 
 def resumable_runs(folder, resume):
     results = []
-    for i, (mode, dtype, state) in enumerate(RESUMED):
-        model, optimizer = start(mode, dtype, state=state)
+    for i, (mode, dtype, settings) in enumerate(RESUMED):
+        model, optimizer = start(mode, dtype, **settings)
         if resume:
             snippets.resume(model, optimizer, folder / str(i))
         else:
@@ -178,9 +252,11 @@ def resumable_runs(folder, resume):
 def test_a_checkpoint_resumes_on_another_world_size(worlds, tmp_path):
     unbroken = on_ranks(worlds[0], resumable_runs, tmp_path, tmp_path, False)[0]
     resumed = on_ranks(worlds[1], resumable_runs, tmp_path, tmp_path, True)[-1]
-    for ours, theirs, (_, dtype, state) in zip(resumed, unbroken, RESUMED, strict=True):
+    for ours, theirs, (_, dtype, settings) in zip(resumed, unbroken, RESUMED, strict=True):
         assert_equal(ours[0], theirs[0])
         assert ours[1] == theirs[1] == [(5, 128), (6, 256), (7, 256)]
         if dtype == torch.float32:
-            torch.testing.assert_close(ours[2], theirs[2], msg=lambda text, s=state: f"{s}: {text}")
-    assert "master" in resumed[2][0][0]
+            torch.testing.assert_close(
+                ours[2], theirs[2], msg=lambda text, s=settings: f"{s}: {text}"
+            )
+    assert "master" in resumed[2][0][0] and "average" in resumed[-1][0][0]

@@ -240,3 +240,16 @@ def test_any_number_of_ranks_reaches_the_same_weights(tmp_path):
     runs.append(global_batch_runs(tmp_path / "3-1", tmp_path / "3"))
     for run in runs:
         torch.testing.assert_close(run, alone)
+
+
+def test_it_takes_muon_and_an_average_and_resumes(tmp_path):
+    def run(resume=None):
+        model = tiny_model()
+        keel = dict(optimizers=(snippets.muon_for_gpt2(model), None))
+        trainer = trainer_for(tmp_path, model, keel=keel | dict(optimizer_options={"average": 0.5}))
+        trainer.train(resume)
+        return weights(model), trainer.optimizer.optimizer.average_state_dict(model)
+
+    unbroken = run()
+    assert not torch.equal(unbroken[0][0], unbroken[1]["transformer.wte.weight"])
+    assert_equal(run(str(tmp_path / "checkpoint-4")), unbroken)

@@ -269,7 +269,13 @@ struct UpdateBody {
   template <bool MayBeTiny, ElementAccess Io, math::Value V = typename Io::Value>
   [[nodiscard, gnu::flatten]] KEEL_HD KEEL_INLINE Next<V> apply_rule(Io io) const {
     Next<V> next;
-    if constexpr (Transforms<Rule>) {
+    if constexpr (requires { Rule::direction_is_optional; }) {
+      // One kernel then serves tensors with a transform and without.
+      using Started = decltype(io.start_load(direction));
+      auto const along = direction != nullptr ? io.start_load(direction) : Started{};
+      V const grad = load<MayBeTiny>(io, next);
+      Rule::apply(coefficients, next.weight, grad, next.slots, along());
+    } else if constexpr (Transforms<Rule>) {
       auto const along = io.start_load(direction);
       V const grad = load<MayBeTiny>(io, next);
       Rule::apply(coefficients, next.weight, grad, next.slots, along());
