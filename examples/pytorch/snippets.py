@@ -32,7 +32,7 @@ def muon_for_gpt2(model: Any) -> keel_torch.Muon:
     qkv = [(name, p) for name, p in named if ".c_attn." in name]
     hidden = [(name, p) for name, p in named if ".h." in name and ".c_attn." not in name]
     rest = [(name, p) for name, p in named if ".h." not in name]  # Embeddings and the last norm.
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": qkv, "split": (1, 1, 1)},
         {"params": hidden},
         {"params": rest, "use_muon": False},

@@ -53,8 +53,8 @@ def _listed(optimizer: torch.optim.Optimizer) -> list[Any]:
 
 def _outlines(optimizer: torch.optim.Optimizer) -> list[tuple[Any, ...]]:
     """What a binding depends on in each group's settings."""
-    groups = optimizer.param_groups
-    return [(len(g["params"]), g.get("use_muon"), g.get("transposed")) for g in groups]
+    keys = ("use_muon", "transposed", "stacked")
+    return [(len(group["params"]), *map(group.get, keys)) for group in optimizer.param_groups]
 
 
 def _state_addresses(optimizer: torch.optim.Optimizer, sharded: bool) -> list[int]:
@@ -201,7 +201,7 @@ class Binding:
         for number, (name, parameter, part) in members.items():
             group, rule = self._parts[part]
             if rule.native is _core.MuonRule and parameter.numel() > 0:
-                _whole.check_order(name, parameter, group["transposed"])
+                _whole.check_order(name, parameter, group["transposed"], group["stacked"])
                 matrices.append(_whole.Whole(number, name, parameter))
             elif self._rules[part][1] is _core.RuleKind.lamb:
                 adapted.append(_whole.Whole(number, name, parameter))

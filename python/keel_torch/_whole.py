@@ -45,11 +45,11 @@ def for_matrices(matrices: Sequence[Whole], step: Group) -> Exchange:
     if not cut:
         return Exchange(step, numbers)
     first, shared = cut[0]
-    for name, group in cut:
-        if group.ranks != shared.ranks:
+    for name, other in cut:
+        if other.ranks != shared.ranks:
             raise ValueError(
                 f"keel: Muon's matrices must be sharded over the same ranks, but '{first}' is over "
-                f"{shared.ranks} and '{name}' over {group.ranks}"
+                f"{shared.ranks} and '{name}' over {other.ranks}"
             )
     pieces = []
     for (number, name, parameter), group in zip(matrices, groups, strict=True):
@@ -65,15 +65,13 @@ def for_matrices(matrices: Sequence[Whole], step: Group) -> Exchange:
     return Exchange(shared, numbers, True, pieces)
 
 
-def check_order(name: str, parameter: Tensor, transposed: bool) -> None:
+def check_order(name: str, parameter: Tensor, transposed: bool, stacked: bool) -> None:
     """The order of a matrix's inputs does not matter, so channels_last serves as it lies."""
     held, outputs = local(parameter), -1 if transposed else 0
     if held.is_contiguous():
         return
-    wanted = 1 if transposed else held.numel() // len(held)
-    if isinstance(parameter, DTensor) or (
-        held.shape[outputs] > 1 and held.stride(outputs) != wanted
-    ):
+    in_place = held.stride(outputs) == (1 if transposed else held.numel() // len(held))
+    if stacked or isinstance(parameter, DTensor) or not (in_place or held.shape[outputs] == 1):
         raise ValueError(
             f"keel: Muon cannot read '{name}', of shape {list(held.shape)} and strides "
             f"{held.stride()}, as a matrix; make it contiguous"

@@ -35,6 +35,7 @@ class Muon(Optimizer):
 
     - `split`: the proportions of matrices that are fused along the outputs, such as (1, 1, 1).
     - `transposed`: the outputs are the last dimension, as in GPT-2.
+    - `stacked`: a tensor is a stack of matrices in its last two dimensions, as experts are.
     - `precision`: of the products on CUDA, "bf16" or "fp32". The CPU's are in fp32.
     """
 
@@ -57,6 +58,7 @@ class Muon(Optimizer):
         betas: tuple[Number, Number] = (0.9, 0.95),
         split: Sequence[int] | None = None,
         transposed: bool = False,
+        stacked: bool = False,
         precision: Literal["bf16", "fp32"] = "bf16",
         **options: "Unpack[Options]",
     ) -> None:
@@ -73,13 +75,14 @@ class Muon(Optimizer):
             betas=betas,
             split=split,
             transposed=transposed,
+            stacked=stacked,
             precision=precision,
         )
         super().__init__(params, defaults, options)
 
     def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
         """PyTorch's groups do not say how a matrix is laid out, so that stays as it is here."""
-        own = ("use_muon", "betas", "split", "transposed", "precision")
+        own = ("use_muon", "betas", "split", "transposed", "stacked", "precision")
         groups = [*saved["param_groups"]]
         for i, live in enumerate(self.param_groups[: len(groups)]):
             groups[i] = {key: live[key] for key in own} | groups[i]
@@ -124,6 +127,7 @@ class Muon(Optimizer):
             (*map(float, terms),),
             float(group["eps"]),
             _PRECISIONS[group["precision"]],
+            bool(group["stacked"]),
         )
 
 

@@ -134,12 +134,12 @@ void bind_descriptions(nb::module_& module) {
           "__init__",
           [](MuonRule* self, double lr, double momentum, double weight_decay, bool nesterov,
              MuonScale scale, bool transposed, decltype(Muon::split) split, int iterations,
-             decltype(Muon::polynomial) polynomial, double eps, DType precision) {
+             decltype(Muon::polynomial) polynomial, double eps, DType precision, bool stacked) {
             new (self) MuonRule{{lr, momentum, weight_decay, nesterov, scale, transposed, split,
-                                 iterations, polynomial, eps, precision}};
+                                 iterations, polynomial, eps, precision, stacked}};
           },
           "lr"_a, "momentum"_a, "weight_decay"_a, "nesterov"_a, "scale"_a, "transposed"_a,
-          "split"_a, "iterations"_a, "polynomial"_a, "eps"_a, "precision"_a)
+          "split"_a, "iterations"_a, "polynomial"_a, "eps"_a, "precision"_a, "stacked"_a)
       .def("validate", &MuonRule::validate)
       .def_prop_ro("slots", [](MuonRule const& /*self*/) { return Muon::slots; });
   nb::class_<Settings>(module, "Settings")

@@ -243,8 +243,8 @@ def history(on_cuda, *arguments, world=1, **settings):
 
 
 def muon(precision=_core.DType.bf16, terms=(3.4445, -4.775, 2.0315), split=(0, 0, 0, 0)):
-    scale = _core.MuonScale.original
-    return _core.MuonRule(0.01, 0.9, 0.1, True, scale, False, split, 2, terms, 1e-7, precision)
+    first = (0.01, 0.9, 0.1, True, _core.MuonScale.original, False)
+    return _core.MuonRule(*first, split, 2, terms, 1e-7, precision, False)
 
 
 def failed_matrix():

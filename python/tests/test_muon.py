@@ -109,7 +109,7 @@ def test_the_rest_takes_adamw_under_the_same_norm():
     torch.testing.assert_close([p.detach() for p in parameters], wanted)
 
 
-def test_convolutions_and_fused_or_transposed_matrices():
+def test_convolutions_and_fused_transposed_or_stacked_matrices():
     first, grads = randn(0, 60, 18), [randn(i, 60, 18) for i in (1, 2)]
     plain = stepped(first, grads)
 
@@ -126,6 +126,8 @@ def test_convolutions_and_fused_or_transposed_matrices():
     torch.testing.assert_close(stepped(first, grads, split=(4, 1, 1)), apart)
     both = through(lambda x: x.t().contiguous(), transposed=True, split=[4, 1, 1])
     torch.testing.assert_close(both.t(), apart)
+    experts = through(lambda x: x.view(3, 20, 18), stacked=True)
+    assert_equal(experts.view(60, 18), stepped(first, grads, split=(1, 1, 1)))
 
 
 def test_neither_autocast_nor_the_size_of_a_gradient_matters():
