@@ -97,13 +97,13 @@ class BackgroundSave {
       reported_ = true;
     }
     SavedCheckpoint saved;
-    std::vector<std::string> notes;
+    std::string note;  // One rank speaks for all.
     for (std::string const& text : results_of(outcomes_)) {
       Json const result = from_text(text);
       if (!result["saved"].is_null()) saved = saved_from(result["saved"], folder_, step());
-      if (result["note"] != "") notes.push_back(result["note"].get<std::string>());
+      if (note.empty()) note = result["note"].get<std::string>();
     }
-    if (!notes.empty()) saved.notes.push_back(notes.front());
+    if (!note.empty()) saved.notes.push_back(note);
     return saved;
   }
 
