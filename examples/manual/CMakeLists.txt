@@ -1,5 +1,5 @@
 if(TARGET keel::mpi)
-  add_library(manual OBJECT snippets.cpp casts.cpp fp8.cpp layers.cpp)
+  add_library(manual OBJECT snippets.cpp casts.cpp fp8.cpp layers.cpp saving.cpp)
   target_link_libraries(manual PRIVATE keel::mpi keel::checkpoint keel::deepspeed keel_warnings)
   keel_unoptimised(manual)
 endif()

@@ -66,7 +66,7 @@ class CheckpointReader {
     for (Visit const& visit : visits_) {
       for (Transfer const& transfer : visit.transfers) {
         tasks[transfer.to.tensor].push_back(&transfer);
-        on_host = on_host && transfer.to.on_host;
+        on_host = on_host && state_.is_on_host(transfer.to);
       }
     }
     // A device is written only from the caller's thread, whose current one it is.

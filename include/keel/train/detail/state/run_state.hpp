@@ -125,6 +125,9 @@ class RunState {
   /// if that does not give the `expected` scale.
   virtual void set_scale(Counters const& other, float expected) = 0;
 
+  /// Whether a slice is in host memory, which any thread may write.
+  [[nodiscard]] virtual bool is_on_host(TensorSlice const& slice) const = 0;
+
   /// Copies bytes of one of a slice's arrays to the host.
   virtual void download(TensorSlice const& slice, void* to, void const* from,
                         std::size_t bytes) = 0;

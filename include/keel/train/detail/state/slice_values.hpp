@@ -1,9 +1,11 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <vector>
 
@@ -49,10 +51,29 @@ void read_precise(M const& memory, TensorSlice const& slice, std::span<float> va
                      host_copy(memory, slice.master, values.size()).data(), values);
 }
 
+/// Narrows whole rows, which the compiler vectorises, up to the first with a value that bf16 cannot
+/// hold. Returns how many values that was.
+inline std::size_t narrow_rows(std::span<float const> values, bfloat16* to) {
+  std::array<std::uint32_t, 16> row{};
+  std::size_t done = 0;
+  for (; values.size() - done >= row.size(); done += row.size()) {
+    std::memcpy(row.data(), &values[done], sizeof row);
+    std::uint32_t borrows = 0;  // A magnitude past the limit borrows from the top bit.
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      borrows |= largest_bits(DType::bf16) - (row[i] & magnitude_mask);
+      to[done + i].bits = static_cast<std::uint16_t>(round_shift(row[i], 16));
+    }
+    if (borrows > magnitude_mask) break;
+  }
+  return done;
+}
+
 template <Element T, Memory M>
 void write_narrowed(M const& memory, TypedArray array, std::span<float const> values) {
   std::vector<T> stored(values.size());
-  std::ranges::transform(values, stored.begin(),
+  std::size_t done = 0;
+  if constexpr (std::same_as<T, bfloat16>) done = narrow_rows(values, stored.data());
+  std::ranges::transform(values.subspan(done), stored.data() + done,
                          [](float value) { return T(saturated(value, dtype_of<T>)); });
   memory.upload(array.data, stored.data(), stored.size() * sizeof(T));
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include <keel/comm/detail/agreement.hpp>
+#include <keel/cpu/detail/scalar_host.hpp>
 #include <keel/policy/detail/saved_progress.hpp>
 #include <keel/train/detail/state/run_state.hpp>
 #include <keel/train/detail/step/step.hpp>
@@ -90,6 +92,10 @@ class StepState : public RunState {
              " where the other gives ", changed.outcome.next_loss_scale);
     }
     step_.set_policy_progress(bytes);
+  }
+
+  [[nodiscard]] bool is_on_host(TensorSlice const& slice) const override {
+    return slice.on_host || std::derived_from<Device<B>, HostDevice>;
   }
 
   void download(TensorSlice const& slice, void* to, void const* from, std::size_t bytes) override {
