@@ -234,7 +234,7 @@ class Engine {
   }
 
   /// Takes the place of an update's passes and `step_async`.
-  /// @param launch launches the graph once on the engine's stream. It may return CUDA's status.
+  /// `launch()` is to launch the graph once on the engine's stream, and may return CUDA's status.
   /// @throws std::invalid_argument unless `can_replay`, or if the launch fails; nothing changes
   /// then. TrainingError as `step_async` does.
   template <std::invocable Launch>

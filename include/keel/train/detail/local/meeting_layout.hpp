@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include <keel/core/detail/memory.hpp>
 #include <keel/math/detail/step/outer_step.hpp>
 #include <keel/policy/local_steps.hpp>
 #include <keel/train/detail/step/groups.hpp>
