@@ -56,7 +56,11 @@ def uninterrupted() -> Iterator[None]:
 
 
 def has_bf16(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    """Whether it multiplies in bf16 itself. Emulation is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    has_instructions = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)
+    return bool(has_instructions() and torch.backends.mkldnn.is_available())
 
 
 def library_on(memory: Memory, group: Group) -> _core.Library:

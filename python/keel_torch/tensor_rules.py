@@ -36,7 +36,7 @@ class Muon(Optimizer):
     - `split`: the proportions of matrices that are fused along the outputs, such as (1, 1, 1).
     - `transposed`: the outputs are the last dimension, as in GPT-2.
     - `stacked`: a tensor is a stack of matrices in its last two dimensions, as experts are.
-    - `precision`: of the products on CUDA, "bf16" or "fp32". The CPU's are in fp32.
+    - `precision`: of the products. "bf16" holds where the hardware has it, and "fp32" everywhere.
     """
 
     _slot_names = ("exp_avg", "exp_avg_sq")

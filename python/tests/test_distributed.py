@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.nn.parallel import DistributedDataParallel
 
 MODES = ("ddp", "fsdp", "offload", "hybrid")
+EXACT = {"Muon": dict(precision="fp32")}  # In bf16 it would magnify how ranks round their sums.
 STATES = [
     ("ddp", torch.float32, "fp32"),
     ("offload", torch.float32, "fp32"),
@@ -50,6 +51,7 @@ def start(mode, dtype=torch.float32, rule="AdamW", **settings):
             fully_shard(module, mesh=mesh, offload_policy=offload)
     scale = keel_torch.DynamicScale(initial=64, window=3)
     settings = dict(lr=0.01, max_grad_norm=0.5, loss_scale=scale) | settings
+    settings |= EXACT.get(rule, {})
     named = getattr(model, "module", model).named_parameters()
     return model, getattr(keel_torch, rule)(named, **settings)
 
@@ -182,7 +184,7 @@ def placed_run(rule, placements, **settings):
         first, grad = (distribute_tensor(x, mesh, placed) if placed else x for x in pair)
         parameters.append(torch.nn.Parameter(first))
         parameters[-1].grad = grad
-    getattr(keel_torch, rule)(parameters, lr=0.1, **settings).step()
+    getattr(keel_torch, rule)(parameters, lr=0.1, **settings, **EXACT.get(rule, {})).step()
     return whole(p.detach() for p in parameters)
 
 
