@@ -66,7 +66,7 @@ set(engine_cases
   train/sharding/borrowed_test.cpp train/engine/pass_test.cpp train/engine/start_test.cpp train/step/communicator_test.cpp
   train/engine/blame_test.cpp train/recovery/engine_test.cpp train/engine/cross_check_test.cpp
   train/engine/failure_test.cpp train/engine/per_tensor_test.cpp train/state/run_state_test.cpp io/deepspeed/dispatch_test.cpp
-  train/engine/low_precision_test.cpp)
+  train/engine/low_precision_test.cpp train/engine/local_steps_test.cpp)
 
 include(io/checkpoint.cmake)
 
@@ -115,7 +115,7 @@ if(TARGET keel::cuda)
 endif()
 
 if(TARGET keel::nccl)
-  keel_unity(cuda_engine_files engine.cu ${engine_cases} ${cuda_checkpoint_cases})
+  keel_unity(cuda_engine_files engine.cu ${engine_cases} ${cuda_checkpoint_cases} cuda/engine_graph_test.cu)
   keel_suite(cuda_engine ${cuda_engine_files})
   target_link_libraries(cuda_engine_tests PRIVATE keel::nccl checkpoint_test_support)
 
@@ -130,7 +130,7 @@ if(TARGET keel::nccl)
 endif()
 
 set(rule_cases train/rules/lamb_test.cpp train/rules/muon_test.cpp train/rules/average_test.cpp
-  train/rules/narrow_test.cpp train/rules/sharded_test.cpp)
+  train/rules/narrow_test.cpp train/rules/sharded_test.cpp train/rules/local_and_graph_test.cpp)
 if(TARGET keel::muon)
   keel_unity(rule_files rule.cpp ${rule_cases} io/deepspeed/formula_test.cpp)
   keel_suite(rule ${rule_files})

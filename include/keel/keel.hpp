@@ -8,5 +8,6 @@
 #include <keel/ops/transfer.hpp>
 #include <keel/ops/update.hpp>
 #include <keel/optimizer.hpp>
+#include <keel/policy/muon.hpp>
 #include <keel/train/engine.hpp>
 #include <keel/train/share_scale.hpp>

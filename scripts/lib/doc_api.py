@@ -24,7 +24,7 @@ SUBJECTS = {
         "Reports and errors": "StepReport core/cause.* core/report.* core/explain.*",
     },
     "Engine": {
-        "Engine": "Engine TensorInit Pass train/pass.* train/engine*",
+        "Engine": "Engine TensorInit Pass train/pass.* train/engine* train/captured_update.*",
         "Batch plans": "policy/batch_size.* AnyBatchSize policy/dataset.* policy/plan.*",
         "Sharding": "policy/sharding.*",
         "Local steps": "LocalSteps policy/local_steps.* core/meeting.*",

@@ -89,6 +89,21 @@ TEST_CASE("the clip's history, the totals and a started decay resume on another 
   }
 }
 
+TEST_CASE("one rank's start_decay starts the decay on all") {
+  for (bool const offload : {false, true}) {
+    Program program = remembering();
+    program.sharding.offload = offload;
+    auto const reports = on_ranks(3, [&](Rank& rank) {
+      ProgramRun run(rank, program);
+      run.initialize().train(3);
+      if (rank.number == 1) run.engine.start_decay();
+      return run.step();
+    });
+    for (keel::StepReport const& report : reports)
+      CHECK(report.decay_start == report.total_samples - report.samples);
+  }
+}
+
 TEST_CASE("a rollback restores the clip's history and the totals, and keeps a started decay") {
   Program program = remembering();
   program.recovery.rollback = {.every = 4, .keep = 2, .skips = 1};

@@ -14,7 +14,8 @@ namespace keel {
 /// own.
 ///
 /// It also has all other members of `Engine`, but for `initialize`, `begin`, `rebind`,
-/// `refresh_master`, `set_has_gradient`, `loss_scale_ptr` and `cross_check`.
+/// `refresh_master`, `set_has_gradient`, `loss_scale_ptr`, `cross_check`, `average` and those for
+/// CUDA graphs.
 template <Backend B, Element T, class... Policies>
 class TorchEngine : detail::TorchModel<B, T>, Engine<B, T, Policies...> {
   using Model = detail::TorchModel<B, T>;
@@ -83,6 +84,13 @@ class TorchEngine : detail::TorchModel<B, T>, Engine<B, T, Policies...> {
     return last;
   }
 
+  /// Collective. As `Engine::meet`.
+  Meeting meet() {
+    Meeting last;
+    update([&] { last = Base::meet(); });
+    return last;
+  }
+
   /// Collective. After writing to parameters: gives all ranks rank 0's, and resets the masters of
   /// what has changed.
   void refresh_masters() {
@@ -93,8 +101,8 @@ class TorchEngine : detail::TorchModel<B, T>, Engine<B, T, Policies...> {
     });
   }
 
-  using Base::abandon_update, Base::attempts, Base::clear_error, Base::digest, Base::done,
-      Base::evaluate, Base::grad_stats, Base::loss_scale, Base::lr, Base::master,
+  using Base::abandon_update, Base::at_meeting, Base::attempts, Base::clear_error, Base::digest,
+      Base::done, Base::evaluate, Base::grad_stats, Base::loss_scale, Base::lr, Base::master,
       Base::micro_batches, Base::norms, Base::probes, Base::rank, Base::report, Base::request_stop,
       Base::set_group, Base::set_lr, Base::slot, Base::start_decay, Base::track_norms,
       Base::updates, Base::warnings, Base::window, Base::world;

@@ -47,7 +47,7 @@ class WeightsWriter {
 
   void write(Path const& path) {
     state_.require_values("export_weights");
-    if (options_.average) state_.require_average("the option average");
+    if (options_.average) require_average(state_.has_average(), "the option average");
     auto const lists = gather(state_, [&] { return to_text(own_entries()); });
     Path const partial = partial_of(path);
     std::error_code ignored;

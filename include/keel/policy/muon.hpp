@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <climits>
 #include <cmath>
@@ -31,6 +32,7 @@ constexpr char const* name_of(MuonScale scale) {
 /// PyTorch's. Slot: the momentum.
 ///
 /// A tensor's first dimension is its outputs and all others its inputs, as for a convolution.
+/// Its products need `<keel/muon.hpp>` on the CPU, and `<keel/muon.cuh>` on CUDA.
 struct Muon {
   double lr = 1e-3;
   double momentum = 0.95;
@@ -89,6 +91,10 @@ struct Muon {
     detail::check_coefficient("Muon.weight_decay", weight_decay);
     if (scale > MuonScale::spectral) refuse("Muon.scale is the unknown ", static_cast<int>(scale));
     for (int const share : split) detail::check_at_least("each of Muon.split", share, 0);
+    if (shares() > 1 && std::ranges::count(split, 0) + 1 == std::ssize(split)) {
+      refuse("Muon.split is ", split_text(),
+             ", but takes a proportion for each matrix: three equal ones are {1, 1, 1}");
+    }
     check_setting("Muon.iterations", iterations, iterations >= 0 && iterations <= 100,
                   "between 0 and 100");
     for (double const term : polynomial) {
@@ -98,7 +104,7 @@ struct Muon {
     check_setting("Muon.eps", eps, eps >= 0x1p-126 && eps <= detail::max_coefficient,
                   "between 2^-126 and 2^126");
     if (precision != DType::bf16 && precision != DType::f32)
-      refuse("Muon.precision must be bf16 or fp32, but is ", name_of(precision));
+      refuse("Muon.precision must be DType::bf16 or DType::f32, but is ", name_of(precision));
   }
 
   [[nodiscard]] KEEL_HD Coefficients prepare(RuleStep step) const {
@@ -180,7 +186,8 @@ struct Muon {
     Shape one = shape;
     if (stacked) one.dims.erase(one.dims.begin(), one.dims.end() - 2);
     std::int64_t const outputs = transposed ? one.dims.back() : one.dims.front();
-    std::int64_t const inputs = detail::checked_count(name(), one) / outputs;
+    std::int64_t const inputs =
+        detail::checked_count(name(), one) / detail::greatest<std::int64_t>(outputs, 1);
     if (detail::greatest(outputs, inputs) > INT_MAX)
       refuse("Muon takes fewer than 2^31 rows and columns, but the shape is ", to_string(shape));
     if (outputs % shares() != 0) {

@@ -251,6 +251,9 @@ struct WarmupStableDecay {
     return stable == open_ended ? 0 : warmup + stable + decay;
   }
 
+  /// Not with a `decay` of 0, which would drop to the floor at once.
+  [[nodiscard]] bool can_start_decay() const { return decay > 0; }
+
   /// The same schedule with a decay that starts at `update`, unless its own starts earlier. Within
   /// the warm-up, it falls from the level that has been reached.
   [[nodiscard]] KEEL_HD WarmupStableDecay decaying_from(std::int64_t update) const {

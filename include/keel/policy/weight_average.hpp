@@ -22,4 +22,11 @@ struct WeightAverage {
   }
 };
 
+namespace detail {
+
+inline void require_average(bool has_average, char const* call) {
+  if (!has_average) refuse(call, " needs keel::WeightAverage among the run's policies");
+}
+
+}  // namespace detail
 }  // namespace keel

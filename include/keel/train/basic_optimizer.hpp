@@ -231,10 +231,9 @@ class Optimizer {
   }
 
   /// A host copy of a tensor's `WeightAverage`.
-  /// @throws std::invalid_argument as `master` does.
-  [[nodiscard]] std::vector<float> average(std::string_view name) const
-    requires(detail::count_kind<detail::Kind::average, Policies...> > 0)
-  {
+  /// @throws std::invalid_argument as `master` does, and if the optimizer keeps none.
+  [[nodiscard]] std::vector<float> average(std::string_view name) const {
+    detail::require_average(core().step().format().has_average, "average");
     return copy_out(segment_of(name), detail::Field::average());
   }
 

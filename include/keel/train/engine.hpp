@@ -303,9 +303,8 @@ class Engine {
   }
 
   /// Collective. The same for its `WeightAverage`.
-  [[nodiscard]] std::vector<float> average(std::string_view name) const
-    requires(detail::count_kind<detail::Kind::average, Policies...> > 0)
-  {
+  [[nodiscard]] std::vector<float> average(std::string_view name) const {
+    detail::require_average(core().step().format().has_average, "average");
     core().require_between_steps("average");
     return read_tensor(core().model(), core().step(), index_of(name), detail::Field::average());
   }
@@ -371,8 +370,9 @@ class Engine {
     core().parts().steps.set_rate(lr);
   }
 
-  /// As `Optimizer::start_decay`. Call it on every rank before the same step: that is not checked.
-  void start_decay() { core().step().start_decay(); }
+  /// As `Optimizer::start_decay`. One rank's call starts it on all, with the coming step; under
+  /// `LocalSteps`, the others follow from the next meeting.
+  void start_decay() { core().start_decay(); }
 
   /// As `Optimizer::set_group`. Give every rank the same settings: that is not checked.
   void set_group(std::string_view name, rule_type const& rule) { set_group<rule_type>(name, rule); }
@@ -422,7 +422,7 @@ class Engine {
 
   friend std::unique_ptr<detail::RunState> run_state(Engine& engine) {
     if (engine.core().abandoned_midway()) engine.skip_abandoned();
-    engine.core().require_meeting("saving or loading");
+    engine.core().require_meeting("saving, loading, exporting or with_average");
     return engine.front_->state();
   }
 

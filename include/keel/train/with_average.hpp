@@ -3,11 +3,13 @@
 #include <concepts>
 #include <cstddef>
 #include <memory>
+#include <new>
 #include <span>
+#include <string>
 #include <type_traits>
-#include <utility>
 #include <vector>
 
+#include <keel/train/detail/recovery/snapshot.hpp>
 #include <keel/train/detail/state/run_values.hpp>
 #include <keel/train/run_ref.hpp>
 
@@ -19,16 +21,12 @@ class AverageLoan {
  public:
   explicit AverageLoan(RunRef run) : run_(run) {
     std::unique_ptr<RunState> const state = run_state(run_);
-    state->require_average("with_average");
+    require_average(state->has_average(), "with_average");
     state->require_values("with_average");
     history_ = &state->history();
     scale_histories_ = state->scale_histories();
-    std::size_t bytes = 0;
-    for_each_array(*state,
-                   [&](TensorSlice const&, std::span<std::byte> array) { bytes += array.size(); });
-    allocating(bytes, "with_average keeps this rank's weights and masters on the host",
-               [&] { kept_.resize(bytes); });
-    move_kept(*state, false);
+    make_room(*state);
+    move_slices(*state, weights_of(*state), kept_.data(), false);
 
     std::vector<float> values;
     for (TensorSlice const& slice : state->trained_slices()) {
@@ -46,7 +44,7 @@ class AverageLoan {
   void give_back() {
     history_->lends_average = false;
     std::unique_ptr<RunState> const state = run_state(run_);
-    move_kept(*state, true);
+    move_slices(*state, weights_of(*state), kept_.data(), true);
     // While it is set, no change counts as one that recovery's snapshots would undo.
     history_->lends_average = true;
     state->finish_load(false);
@@ -55,22 +53,32 @@ class AverageLoan {
   }
 
  private:
-  template <std::invocable<TensorSlice const&, std::span<std::byte>> Visit>
-  static void for_each_array(RunState& state, Visit visit) {
-    for (TensorSlice slice : state.trained_slices()) {
+  /// With their masters, and no other state.
+  static std::vector<TensorSlice> weights_of(RunState const& state) {
+    std::vector<TensorSlice> slices = state.trained_slices();
+    for (TensorSlice& slice : slices) {
       slice.slots = {};
       slice.average = {};
-      slice.for_each_array([&](std::span<std::byte> array) { visit(slice, array); });
     }
+    return slices;
   }
 
-  void move_kept(RunState& state, bool back) {
-    std::byte* at = kept_.data();
-    for_each_array(state, [&](TensorSlice const& slice, std::span<std::byte> array) {
-      back ? state.upload(slice, array.data(), at, array.size())
-           : state.download(slice, at, array.data(), array.size());
-      at += array.size();
-    });
+  /// Fails on all ranks or on none.
+  void make_room(RunState& state) {
+    std::size_t bytes = 0;
+    for (TensorSlice const& slice : weights_of(state))
+      slice.for_each_array([&](std::span<std::byte> array) { bytes += array.size(); });
+    std::string lacking;
+    try {
+      kept_.resize(bytes);
+    } catch (std::bad_alloc const&) {
+      lacking = concat(bytes);
+    }
+    for (std::string const& theirs : state.all_gather(lacking)) {
+      if (theirs.empty()) continue;
+      throw OutOfMemory(std::stoull(theirs),
+                        "with_average keeps each rank's weights and masters on its host");
+    }
   }
 
   RunRef run_;

@@ -149,6 +149,13 @@ TEST_CASE("a full disk in the background reaches all ranks, even with no handle"
       [&](SmallRun& run, keel::PendingSave const&) { checkpoints.save_async(run.engine()); }));
   CHECK(listing(folder.path()) == Names{"step-00000001-save-1"});
 
+  // An engine that is to take the failed one's place hears of it.
+  after_a_failure([](SmallRun&, keel::PendingSave const&) {});
+  check_told(errors_on_ranks(3, [&](Rank& rank) {
+    SmallRun next(rank, {});
+    throw std::runtime_error(joined(checkpoints.resume(next.engine()).notes));
+  }));
+
   // The save at a stop goes ahead.
   check_told(after_a_failure([&](SmallRun& run, keel::PendingSave const&) {
     throw std::runtime_error(joined(checkpoints.save(run.engine()).notes));

@@ -24,11 +24,13 @@ class LocalRun {
   TestEngine<half> engine;
 
   template <keel::ShardingStrategy Strategy>
-  LocalRun(Rank& rank, Strategy strategy, keel::LockedGlobalBatch batch = {.samples = 6})
+  LocalRun(Rank& rank, Strategy strategy, keel::LockedGlobalBatch batch = {.samples = 6},
+           keel::AnySchedule schedule = {})
       : gain(rank.hold(rank.number == 0 ? part<float>(first_values(), wide, narrow)
                                         : std::vector<float>(narrow))),
         gain_grads(rank.hold(std::vector<float>(narrow))),
-        engine{rank.backend, listed(), rank.comm, rule, small_buckets(strategy), batch, unclipped},
+        engine{rank.backend, listed(),  rank.comm, rule, small_buckets(strategy),
+               batch,        unclipped, schedule},
         rank_(rank) {
     engine.initialize([](keel::TensorInit const& tensor) {
       std::ranges::copy(part<float>(first_values(), 0, tensor.values.size()),
@@ -577,6 +579,24 @@ TEST_CASE("a checkpoint of local steps takes each element's slots from one of th
   CHECK(std::min(from[0], from[1]) > LocalRun::wide / 3);
 }
 
+TEST_CASE("the rule's slots pass between synchronous runs and local steps") {
+  Folder const folder;
+  keel::Checkpoints const checkpoints(folder.path());
+  auto const kept = on_ranks(1, [&](Rank& rank) {
+    LocalRun plain(rank, keel::Sharding{});
+    LocalRun local(rank, keel::LocalSteps::diloco(2));
+    std::vector<bool> same;
+    for (auto const& [from, to] : {std::pair{&plain, &local}, std::pair{&local, &plain}}) {
+      from->train(2);
+      checkpoints.save(from->engine);
+      static_cast<void>(checkpoints.resume(to->engine));
+      same.push_back(to->engine.slot("w", 1) == from->engine.slot("w", 1));
+    }
+    return same;
+  })[0];
+  CHECK(kept == std::vector{true, true});
+}
+
 TEST_CASE("replicas with 8-bit state and fp8 copies leave a meeting with the same bytes") {
   auto const ranks = on_ranks(2, [](Rank& rank) {
     keel::Parameters<bfloat16> params;
@@ -653,6 +673,20 @@ TEST_CASE("what local steps cannot do is refused on every rank") {
                                    keel::Int8State{});
       },
       {"average_slots needs fp32 slots", "int8"});
+}
+
+TEST_CASE("ranks that start a decay at different counts of tokens take the earliest at a meeting") {
+  auto const starts = on_ranks(3, [](Rank& rank) {
+    LocalRun run(rank, keel::LocalSteps{.every = 4}, {.samples = 4},
+                 keel::Counted{keel::ScheduleUnit::tokens, keel::WarmupStableDecay{.decay = 500}});
+    run.train(1);
+    if (rank.number < 2) run.engine.start_decay();
+    std::int64_t const own = run.train(1).decay_start;
+    return std::pair(own, run.train(3).decay_start);
+  });
+  CHECK(starts[0].first > starts[1].first);
+  CHECK(starts[2].first == -1);
+  for (auto const& rank : starts) CHECK(rank.second == starts[1].first);
 }
 
 }  // namespace test

@@ -194,6 +194,7 @@ TEST_CASE("Muon refuses what is no matrix, and bad settings, by name") {
   check_refused([&] { opt.set_group("m", keel::Muon{.precision = keel::DType::f16}); },
                 {"Muon.precision", "fp16"});
   check_refused([&] { opt.set_group("m", keel::Muon{.iterations = -1}); }, {"Muon.iterations"});
+  check_refused([&] { opt.set_group("m", keel::Muon{.split = {2}}); }, {"{2}", "{1, 1, 1}"});
   model.add(std::vector<float>(8), 8, {.group = "m"});
   check_refused([&] { Recipe{backend(), model.params, keel::Group{"m", exact_muon}}; },
                 {"two dimensions", "{8}", "'1'"});

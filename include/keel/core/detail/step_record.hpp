@@ -105,7 +105,8 @@ struct StepRecord {
   ProbeFault probe;
   Fault abandoned;  ///< The first micro-batch whose pass failed.
   std::uint64_t stop;
-  CastFinding casts;  ///< From an optimizer, whose scales are its own.
+  std::uint64_t decay;  ///< Not 0 if `start_decay` has just been called.
+  CastFinding casts;    ///< From an optimizer, whose scales are its own.
 };
 
 /// All ranks' records as one, and the lowest rank behind each finding, or -1.
@@ -184,6 +185,7 @@ struct MergeTask {
     merged->total.pieces.merge(record.pieces);
     merged->total.abandoned.word = greatest(merged->total.abandoned.word, record.abandoned.word);
     merged->total.stop |= record.stop;
+    merged->total.decay |= record.decay;
   }
 };
 

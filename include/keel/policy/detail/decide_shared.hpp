@@ -23,6 +23,7 @@ template <DecisionTask Local>
 struct SharedDecideTask : Local, SharedFacts {
   KEEL_HD KEEL_INLINE void once() const {
     Progress& run = *this->progress;
+    if (merged->total.decay != 0) run.decay_asked = true;
     if (run.outcome.fatal) {
       this->control->decision = {};
       return;

@@ -130,7 +130,7 @@ class FrontEnd {
   }
 
   [[nodiscard]] std::unique_ptr<RunState> state() {
-    core_.step().require_own_weights("saving or loading");
+    core_.step().require_own_weights("saving, loading, exporting or with_average");
     std::unique_ptr<RunState> made = core_.state(ProgressCodec(policies_->decisions));
     if constexpr (recovers) made->owner_settings = with_prefix("recovery: ", recovery_->describe());
     if constexpr (probing)

@@ -67,8 +67,10 @@ class BackgroundSave {
   [[nodiscard]] bool written() const { return written_; }
   [[nodiscard]] bool reported() const { return reported_; }
 
+  /// A run that has neither saved nor resumed may be about to take this one's place.
   [[nodiscard]] bool is_of(RunState const& state) const {
-    return state.rank() == rank_ && state.world() == world_ && state.history().id == manifest_.run;
+    std::string const& id = state.history().id;
+    return state.rank() == rank_ && state.world() == world_ && (id.empty() || id == manifest_.run);
   }
 
   void join() {

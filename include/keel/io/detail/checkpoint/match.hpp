@@ -53,6 +53,7 @@ class Match {
     bool has_state = false;  ///< Otherwise its slots and its step count start fresh.
     bool held = false;
     bool has_average = false;  ///< Otherwise any average starts from the weights.
+    int slots = 0;             ///< How many are loaded.
   };
 
   SavedModel const* model;
@@ -99,8 +100,9 @@ class Match {
       for (std::string const& name : *names) scale_histories.erase(name + "/0");
     for (std::string& note : state.check_scale_histories(scale_histories))
       report.notes.push_back(std::move(note));
-    note_fresh_slots(manifest.counters.contains("rule.kind") ? manifest.counters.at("rule.kind")
-                                                             : "unknown");
+    note_fresh_slots(
+        manifest.counters.contains("rule.kind") ? manifest.counters.at("rule.kind") : "unknown",
+        manifest.counters.contains("outer.slots"));
     note_fresh_averages();
     note_tensor_settings(manifest.version);
     if (models == 1 && !model->shards.empty() && std::ssize(model->shards) != state.world()) {
@@ -114,9 +116,7 @@ class Match {
   }
 
   /// How many of a tensor's slots are loaded.
-  [[nodiscard]] int saved_slots(std::size_t tensor) const {
-    return sources[tensor].has_state ? state_.slots_of(tensor) : 0;
-  }
+  [[nodiscard]] int saved_slots(std::size_t tensor) const { return sources[tensor].slots; }
 
   /// Whether one of a tensor's arrays, as an `ArrayKey` numbers them, is loaded.
   [[nodiscard]] bool loads(std::size_t tensor, int slot) const {
@@ -197,8 +197,9 @@ class Match {
     if (!names.empty()) report.notes.push_back(concat(start, some_of(names)));
   }
 
-  /// `usual` is the saved rule of tensors that name none.
-  void note_fresh_slots(std::string const& usual) {
+  /// `usual` is the saved rule of tensors that name none. With `had_outer`, each one's last slot is
+  /// the momentum of local steps, which comes and goes without the rule's.
+  void note_fresh_slots(std::string const& usual, bool had_outer) {
     Changes new_rules;
     std::vector<std::string> new_slots;
     std::size_t trained = 0;
@@ -208,11 +209,15 @@ class Match {
       Tensor const& tensor = tensors()[i];
       std::string const& was = saved.rule.empty() ? usual : saved.rule;
       bool const same_rule = state_.groups().of(i).is_kind(was);
-      sources[i].has_state = same_rule && saved.slots == state_.slots_of(i);
+      std::int64_t const had = saved.slots - (had_outer && saved.slots > 0 ? 1 : 0);
+      bool const same_slots = had == (tensor.options.frozen ? 0 : state_.groups().of(i).slots);
+      sources[i].has_state = same_rule && same_slots;
+      if (sources[i].has_state)
+        sources[i].slots = static_cast<int>(least<std::int64_t>(saved.slots, state_.slots_of(i)));
       trained += tensor.options.frozen ? 0 : 1;
       if (!same_rule && !tensor.options.frozen) {
         new_rules[concat(was, " and is now ", state_.rule_kind(i))].push_back(tensor.name);
-      } else if (saved.slots != state_.slots_of(i)) {
+      } else if (!same_slots) {
         new_slots.push_back(tensor.name);
       }
     }

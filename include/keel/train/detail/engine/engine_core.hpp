@@ -141,6 +141,11 @@ class EngineCore {
   [[nodiscard]] bool at_meeting() const { return !meetings_ || meetings_->steps() == 0; }
   [[nodiscard]] bool has_outer_momentum() const { return meetings_ && local_steps().momentum != 0; }
 
+  void start_decay() {
+    step().start_decay();
+    comm_.main().store(&parts_->records.own()->decay, std::uint64_t{1});
+  }
+
   void request_stop() noexcept { stop_requested_.store(true); }
 
   template <std::invocable<TensorInit const&> Fill>
@@ -342,6 +347,7 @@ class EngineCore {
     error_.reset();
     stopping_ = false;
     last_meeting_ = {};
+    comm_.main().store(&parts_->records.own()->decay, std::uint64_t{0});
     attempts_ = progress().finished();
     settings_.batch_size.set_seed(seed);
     plan(position);

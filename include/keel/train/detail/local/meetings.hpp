@@ -117,7 +117,8 @@ class MeetingsOn final : public Meetings {
     if (!own.outcome.fatal) own.settle();
     GradRecord const change = measure_change();
     std::vector<Attendance> const ranks = comm_.host_all_gather(
-        Attendance{fetch(device_, arrays_.tally), !change.first_fault, own.outcome.fatal, stop});
+        Attendance{fetch(device_, arrays_.tally), !change.first_fault, own.outcome.fatal, stop,
+                   own.decay_asked, own.outcome.decay_start});
 
     Minutes minutes;
     minutes.meeting = tally_up(ranks, attempts);
@@ -145,6 +146,8 @@ class MeetingsOn final : public Meetings {
     bool finite;
     bool fatal;
     bool stop;
+    bool decay_asked;
+    std::int64_t decay_start;
   };
 
   [[nodiscard]] Table<Segment> const& rows() const { return local_.layout().segments.table; }
@@ -153,14 +156,20 @@ class MeetingsOn final : public Meetings {
     return static_cast<std::size_t>(floats) * sizeof(float);
   }
 
-  /// Puts the true totals in place of the guesses. The steps behind a fatal one have done nothing,
-  /// but their samples are gone, so from now on they count as skipped.
+  /// Puts the true totals in place of the guesses, and takes the earliest start of a decay. The
+  /// steps behind a fatal one have done nothing, but their samples are gone, so from now on they
+  /// count as skipped.
   void catch_up(std::span<Attendance const> ranks, std::int64_t attempts) const {
     Progress run = local_.progress();
     run.outcome.skips += attempts - std::exchange(run.outcome.attempts, attempts);
     LocalTally const& own = ranks[static_cast<std::size_t>(comm_.rank())].tally;
-    for (Attendance const& rank : ranks)
+    std::int64_t& start = run.outcome.decay_start;
+    for (Attendance const& rank : ranks) {
       add_to_totals(run.outcome, rank.tally.samples - own.samples, rank.tally.tokens - own.tokens);
+      run.decay_asked = run.decay_asked || rank.decay_asked;
+      if (rank.decay_start >= 0 && (start < 0 || rank.decay_start < start))
+        start = rank.decay_start;
+    }
     device_.upload(local_.layout().progress, &run, sizeof run);
   }
 

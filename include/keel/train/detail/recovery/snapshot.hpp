@@ -30,16 +30,21 @@ inline std::size_t bytes_of_snapshot(std::span<Segment const> segments, GroupTab
   return static_cast<std::size_t>(bytes);
 }
 
-/// Copies the arrays to `bytes`, or back from there.
-inline void move_snapshot(RunState& state, std::byte* bytes, bool restore) {
-  for (TensorSlice const& slice :
-       owned_slices(state.trained_slices(), state.rank(), state.world())) {
+/// Copies the slices' arrays to `bytes`, or back from there.
+inline void move_slices(RunState& state, std::span<TensorSlice const> slices, std::byte* bytes,
+                        bool restore) {
+  for (TensorSlice const& slice : slices) {
     slice.for_each_array([&](std::span<std::byte> array) {
       restore ? state.upload(slice, array.data(), bytes, array.size())
               : state.download(slice, bytes, array.data(), array.size());
       bytes += array.size();
     });
   }
+}
+
+inline void move_snapshot(RunState& state, std::byte* bytes, bool restore) {
+  move_slices(state, owned_slices(state.trained_slices(), state.rank(), state.world()), bytes,
+              restore);
 }
 
 }  // namespace keel::detail

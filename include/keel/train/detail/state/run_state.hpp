@@ -62,10 +62,6 @@ class RunState {
     return has_average() && !tensors().all()[tensor].options.frozen;
   }
 
-  void require_average(char const* call) const {
-    if (!has_average()) refuse(call, " needs keel::WeightAverage among the run's policies");
-  }
-
   /// All that this rank holds, frozen tensors included, with no empty slice. See `owned_slices`.
   [[nodiscard]] virtual std::vector<TensorSlice> slices() const = 0;
 

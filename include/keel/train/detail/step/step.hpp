@@ -169,7 +169,9 @@ class Step {
 
   void start_decay() const {
     if (!settings_.can_start_decay)
-      refuse("start_decay needs a WarmupStableDecay, or a schedule with decaying_from");
+      refuse(
+          "start_decay needs a WarmupStableDecay with a decay above 0, or a schedule with "
+          "decaying_from");
     store(&layout_.progress->decay_asked, true);
   }
 
@@ -188,7 +190,9 @@ class Step {
     if (unit == ScheduleUnit::updates) return;
     if ((unit == ScheduleUnit::samples ? batch_.samples : batch_.tokens) > 0) return;
     refuse("the schedule counts ", name_of(unit),
-           ", which an Optimizer cannot see; give their number to set_batch before the step");
+           ", which an Optimizer cannot see; give their number to set_batch(samples, tokens) "
+           "before the step. It has ",
+           batch_.samples, " samples and ", batch_.tokens, " tokens");
   }
 
   void clear_error() const {
@@ -287,7 +291,9 @@ class Step {
 
   void require_own_weights(char const* call) const {
     if (history_.lends_average)
-      refuse(call, " was called inside with_average, where the weights are not the run's own");
+      refuse(call,
+             " was called inside with_average, where the weights are not the run's own; call it "
+             "outside");
   }
 
   // What it holds.

@@ -58,10 +58,10 @@ class TransformerOn final : public Transformer {
   using Context = typename ContextOf<Rule, B>::type;
 
   static_assert(
-      sizeof(Context) > 0 &&
-          requires(Rule const rule, Context& context, WholeTensor const& tensor) {
-            rule.transform(context, tensor);
-          },
+
+      requires(Rule const rule, Context& context, WholeTensor const& tensor) {
+        rule.transform(context, tensor);
+      },
       "keel: this rule's `apply` takes a direction, so it needs `void transform(Backend, "
       "WholeTensor const&) const` for this back end.");
 
