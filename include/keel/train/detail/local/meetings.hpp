@@ -197,9 +197,10 @@ class MeetingsOn final : public Meetings {
     Meeting meeting{attempts, steps_};
     double weight = 0;
     for (int rank = 0; rank < comm_.world(); ++rank) {
-      auto const& [tally, finite, fatal, stop] = ranks[static_cast<std::size_t>(rank)];
+      Attendance const& member = ranks[static_cast<std::size_t>(rank)];
+      LocalTally const& tally = member.tally;
       meeting.skips += steps_ - tally.updates;
-      if (!finite) meeting.left_out.push_back(rank);
+      if (!member.finite) meeting.left_out.push_back(rank);
       if (!enters_mean(ranks, rank, attempts)) continue;
       meeting.samples += tally.samples;
       meeting.tokens += tally.tokens;
