@@ -18,6 +18,7 @@
 #include <keel/interop/detail/torch_tensor.hpp>
 #include <keel/interop/torch_parameters.hpp>
 #include <keel/policy/fp8.hpp>
+#include <keel/policy/weight_average.hpp>
 
 namespace keel::detail {
 
