@@ -252,7 +252,7 @@ def cuda_learns_in_eight_bits(folder: Path) -> None:
 
 
 def cuda_follows_the_cpu_with_muon(folder):
-    flags = [*TINY, "--steps", 6, "--lr", 0.01, "--optimizer", "muon"]
+    flags = [*TINY, "--steps", 20, "--lr", 0.01, "--optimizer", "muon"]
     device = losses(folder, *flags, "--device", "cuda")
     assert device[-1] < 0.9 * device[0] and distance(device, losses(folder, *flags)) < 1e-2, device
 
