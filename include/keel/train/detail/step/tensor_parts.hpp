@@ -58,7 +58,6 @@ class TransformerOn final : public Transformer {
   using Context = typename ContextOf<Rule, B>::type;
 
   static_assert(
-
       requires(Rule const rule, Context& context, WholeTensor const& tensor) {
         rule.transform(context, tensor);
       },
