@@ -84,9 +84,9 @@ class LayerSubject {
     keel::AttentionShape const shape{1, count_ / (keys * keys), keys, keys};
     auto const add = [&](std::string const& name, keel::Mask const& mask,
                          std::function<bool(std::int64_t, std::int64_t)> const& keeps) {
-      std::vector<std::uint8_t> flags;
+      std::vector<std::uint8_t> flags(keys * keys);
       for (std::int64_t i = 0; i < keys * keys; ++i)
-        flags.push_back(keeps(i / keys, i % keys) ? 1 : 0);
+        flags[static_cast<std::size_t>(i)] = keeps(i / keys, i % keys) ? 1 : 0;
       auto const attend = [=, this](keel::Mask const& by) -> Work {
         return [=, this] { keel::masked_softmax(backend_, out_, x_, shape, by, 0.125); };
       };

@@ -50,7 +50,8 @@ class Progress {
         done, total, r.loss, tokens_ / printed_, r.grad_norm, double{r.loss_scale},
         static_cast<double>(r.skips),
         printed_ / static_cast<double>(r.attempts - first_) * (total - done));
-    if (meeting_) std::printf("  %s\n", to_string(*std::exchange(meeting_, {})).c_str());
+    if (meeting_) std::printf("  %s\n", to_string(*meeting_).c_str());
+    meeting_.reset();
     std::fflush(stdout);
   }
 

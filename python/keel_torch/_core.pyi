@@ -258,7 +258,7 @@ def kernels() -> Kernels:
 
 def prefer_huge_pages(address: int, bytes: int) -> None: ...
 
-RECORD_BYTES: int = 1000
+RECORD_BYTES: int = 1008
 
 class Result:
     def fields(self, probe: str) -> dict: ...
