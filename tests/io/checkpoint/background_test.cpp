@@ -223,14 +223,14 @@ TEST_CASE("a load of many blocks verifies them all first, with or without stagin
 }
 
 TEST_CASE("loaded values round to nearest even in bf16 weights, and saturate anywhere in a row") {
-  std::vector<float> values = random_values<float>(100, 1);
+  std::vector<float> values = random_values<float>(1000, 1);
   values[1] = 1 + 0x1p-8F;
   values[2] = 1 + 0x3p-8F;
-  values[40] = -0x1.fffffep127F;
+  values[400] = -0x1.fffffep127F;
   BrainRun run(std::vector<bfloat16>(values.size(), 0.0F));
   auto const state = run_state(run.opt);
   keel::detail::write_weights(*state, state->slices()[0], values);
-  values[40] = -0x1.fep127F;
+  values[400] = -0x1.fep127F;
   CHECK((run.weights == std::vector<bfloat16>(values.begin(), values.end())));
 }
 

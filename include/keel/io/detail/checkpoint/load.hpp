@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <span>
 #include <string>
@@ -17,14 +16,13 @@
 
 namespace keel::detail::disk {
 
-/// Finds this rank's part of a checkpoint, whatever layout saved it. It verifies that part as it
-/// reads it into staging memory, or with none reads it twice: to verify it, and into the run.
+/// Finds this rank's part of a checkpoint, whatever layout saved it, verifies it and loads it.
 class CheckpointReader {
  public:
   std::string blob;
 
   CheckpointReader(RunState& state, Path path, Match const& match, std::int64_t block_bytes)
-      : state_(state), path_(std::move(path)), match_(match) {
+      : state_(state), path_(std::move(path)), match_(match), staged_(path_) {
     for (TensorSlice const& slice : match_.slices) {
       wanted_[match.sources[slice.tensor].saved->names[0]].push_back(&slice);
       match_.for_each_loaded(slice.tensor, [&](int /*slot*/) { lacking_ += slice.count; });
@@ -44,38 +42,32 @@ class CheckpointReader {
       for (Transfer& transfer : visit.transfers)
         transfer.range = staged_.add(*visit.shard, transfer.from, transfer.begin(), transfer.end());
     }
+    staging_bytes_ = staged_.lay_out();
   }
 
-  [[nodiscard]] std::int64_t staging_bytes() const { return staged_.bytes(); }
+  [[nodiscard]] std::int64_t staging_bytes() const { return staging_bytes_; }
 
   /// `staging` is empty, or has `staging_bytes()`.
-  void verify(Staging staging) {
-    if (staging.size() > 0) return staged_.fill(path_, std::move(staging));
-    for_each_block([](Transfer const&, TensorSlice const&, std::byte const*) {});
-  }
+  void verify(Staging staging) { staged_.verify(std::move(staging)); }
 
   void load(Restorer& restorer, int threads) const {
     restorer.clear_slots();
-    if (!staged_.filled()) {
-      std::vector<float> scratch;
-      return for_each_block(writer(restorer, scratch));
-    }
-    // A tensor is one task, so its arrays are written in order, and no 8-bit block by two threads.
-    std::vector<std::vector<Transfer const*>> tasks(match_.sources.size());
-    bool on_host = true;
-    for (Visit const& visit : visits_) {
-      for (Transfer const& transfer : visit.transfers) {
-        tasks[transfer.to.tensor].push_back(&transfer);
-        on_host = on_host && state_.is_on_host(transfer.to);
-      }
-    }
+    std::vector<std::vector<Transfer const*>> const tasks = make_tasks();
     // A device is written only from the caller's thread, whose current one it is.
-    bool const shared = on_host && staged_.bytes() >= 1 << 20;
-    in_parallel(tasks.size(), shared ? threads : 1, [&](std::size_t task) {
+    bool const on_host = std::ranges::all_of(
+        match_.slices, [&](TensorSlice const& slice) { return state_.is_on_host(slice); });
+    in_parallel(tasks.size(), on_host ? threads : 1, [&](std::size_t task) {
+      StagedRanges::Reader reader(staged_);
       std::vector<float> scratch;
-      Take const write = writer(restorer, scratch);
-      for (Transfer const* const transfer : tasks[task])
-        staged_.read(transfer->range, in_parts(*transfer, write));
+      for (Transfer const* const transfer : tasks[task]) {
+        std::int64_t done = 0;
+        reader.read(transfer->range, [&](std::span<std::byte const> bytes) {
+          std::int64_t const count = std::ssize(bytes) / transfer->element_bytes();
+          restorer.write(transfer->to.part(done, count), transfer->slot,
+                         floats_of(transfer->from, bytes.data(), count, scratch));
+          done += count;
+        });
+      }
     });
   }
 
@@ -92,9 +84,6 @@ class CheckpointReader {
     [[nodiscard]] std::int64_t begin() const { return first * element_bytes(); }
     [[nodiscard]] std::int64_t end() const { return (first + to.count) * element_bytes(); }
   };
-
-  /// Takes the stored bytes of a part of a transfer's slice.
-  using Take = std::function<void(Transfer const&, TensorSlice const&, std::byte const*)>;
 
   struct Visit {
     SavedShard const* shard;
@@ -150,34 +139,37 @@ class CheckpointReader {
     }
   }
 
-  static Take writer(Restorer& restorer, std::vector<float>& scratch) {
-    return [&](Transfer const& transfer, TensorSlice const& part, std::byte const* bytes) {
-      auto const count = static_cast<std::size_t>(part.count);
-      if (transfer.from.dtype == "F32" &&
-          reinterpret_cast<std::uintptr_t>(bytes) % alignof(float) == 0)
-        return restorer.write(part, transfer.slot, {reinterpret_cast<float const*>(bytes), count});
-      scratch.resize(count);
-      decode(transfer.from.dtype, bytes, std::span(scratch));
-      restorer.write(part, transfer.slot, scratch);
-    };
-  }
-
-  /// Follows a transfer's bytes as they come, in order.
-  static std::function<void(std::span<std::byte const>)> in_parts(Transfer const& transfer,
-                                                                  Take const& take) {
-    return [&, done = std::int64_t{0}](std::span<std::byte const> bytes) mutable {
-      std::int64_t const count = std::ssize(bytes) / transfer.element_bytes();
-      take(transfer, transfer.to.part(done, count), bytes.data());
-      done += count;
-    };
-  }
-
-  void for_each_block(Take const& take) const {
+  /// Whole tensors, so that the arrays of each are written in order, and no 8-bit block by two
+  /// threads. Small ones go together, as a task may have to open a file.
+  [[nodiscard]] std::vector<std::vector<Transfer const*>> make_tasks() const {
+    constexpr std::int64_t task_bytes = 1 << 22;
+    std::vector<std::vector<Transfer const*>> tensors(match_.sources.size());
     for (Visit const& visit : visits_) {
-      BlockReader reader(open_shard(path_, *visit.shard));
       for (Transfer const& transfer : visit.transfers)
-        reader.read(transfer.from, transfer.begin(), transfer.end(), in_parts(transfer, take));
+        tensors[transfer.to.tensor].push_back(&transfer);
     }
+    std::vector<std::vector<Transfer const*>> tasks(1);
+    std::int64_t bytes = 0;
+    for (auto const& transfers : tensors) {
+      if (bytes >= task_bytes) tasks.emplace_back();
+      if (tasks.back().empty()) bytes = 0;
+      for (Transfer const* const transfer : transfers) {
+        tasks.back().push_back(transfer);
+        bytes += transfer->end() - transfer->begin();
+      }
+    }
+    return tasks;
+  }
+
+  /// Lies in `scratch`, unless the bytes serve as they are.
+  static std::span<float const> floats_of(Entry const& entry, std::byte const* bytes,
+                                          std::int64_t count, std::vector<float>& scratch) {
+    auto const size = static_cast<std::size_t>(count);
+    if (entry.dtype == "F32" && reinterpret_cast<std::uintptr_t>(bytes) % alignof(float) == 0)
+      return {reinterpret_cast<float const*>(bytes), size};
+    scratch.resize(size);
+    decode(entry.dtype, bytes, std::span(scratch));
+    return scratch;
   }
 
   RunState& state_;
@@ -187,6 +179,7 @@ class CheckpointReader {
   std::int64_t lacking_ = 0;
   std::vector<Visit> visits_;
   StagedRanges staged_;
+  std::int64_t staging_bytes_ = 0;
 };
 
 }  // namespace keel::detail::disk

@@ -1,14 +1,5 @@
 #pragma once
 
-// Inlined, so that there is no library to link.
-#ifdef XXH_INLINE_ALL
-#include <xxhash.h>
-#else
-#define XXH_INLINE_ALL
-#include <xxhash.h>
-#undef XXH_INLINE_ALL
-#endif
-
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -21,6 +12,7 @@
 #include <vector>
 
 #include <keel/core/shape.hpp>
+#include <keel/io/detail/checkpoint/hash.hpp>
 #include <keel/io/detail/file/json_file.hpp>
 #include <keel/policy/detail/counters.hpp>
 
@@ -37,10 +29,6 @@ class LaterVersion : public std::invalid_argument {
  public:
   using std::invalid_argument::invalid_argument;
 };
-
-inline std::uint64_t hash_of(std::span<std::byte const> bytes) {
-  return XXH3_64bits(bytes.data(), bytes.size());
-}
 
 struct SavedTensor {
   std::vector<std::string> names;  ///< Shards use the first. The others are tied to it.

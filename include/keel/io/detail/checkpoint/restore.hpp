@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include <keel/cpu/detail/simd/dispatch.hpp>
 #include <keel/io/detail/checkpoint/match.hpp>
 #include <keel/io/detail/checkpoint/shard.hpp>
 #include <keel/io/saturation.hpp>
@@ -24,8 +25,13 @@ class Restorer {
   void write(TensorSlice part, int slot, std::span<float const> values) {
     if (slot != ArrayKey::weights) return write_array(state_, part, part.state_array(slot), values);
     if (match_.sources[part.tensor].has_average) part.average = {};
-    write_weights(state_, part, values);
-    if (part.weights.type == DType::f32 || all_fit(part.weights.type, values)) return;
+    bool fits = true;
+    // Narrowed with baseline instructions, the weights take as long as all other copying.
+    dispatch<Widths::narrowest>(is_supported(Isa::avx2) ? Isa::avx2 : Isa::scalar, [&](auto) {
+      write_weights(state_, part, values);
+      fits = part.weights.type == DType::f32 || all_fit(part.weights.type, values);
+    });
+    if (fits) return;
     std::scoped_lock const lock(counting_);
     saturation_.add(part.tensor, values);
   }

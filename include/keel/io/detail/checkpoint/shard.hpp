@@ -143,6 +143,8 @@ class BlockReader {
  public:
   explicit BlockReader(File file) : file_(std::move(file)) {}
 
+  [[nodiscard]] File const& file() const { return file_; }
+
   /// Passes bytes [begin, end) of an entry to `take`, a block at a time.
   void read(CheckedEntry const& entry, std::int64_t begin, std::int64_t end,
             std::function<void(std::span<std::byte const>)> const& take) {

@@ -33,25 +33,27 @@ class DirectFile {
     return (bytes + alignment - 1) / alignment * alignment;
   }
 
-  /// `to` has room for `aligned(bytes)`. It declines what the page cache holds, which is faster.
+  /// `to` has room for `aligned(bytes)`.
   [[nodiscard]] bool try_read(std::int64_t position, std::int64_t bytes, std::byte* to) const {
-    return number_ >= 0 && !is_cached(position + bytes / 2) &&
+    return number_ >= 0 &&
            ::pread(number_, to, static_cast<std::size_t>(aligned(bytes)), position) >= bytes;
   }
 
- private:
+  /// Whether the page cache holds that byte. Linux says so of any file that the caller may not
+  /// write. A file that cannot be read directly counts as not held.
   [[nodiscard]] bool is_cached([[maybe_unused]] std::int64_t position) const {
-    unsigned char resident = 1;
+    unsigned char resident = 0;
 #if defined(__linux__)
     std::int64_t const page = ::sysconf(_SC_PAGESIZE);
     void* const data = ::mmap(nullptr, 1, PROT_READ, MAP_SHARED, number_, position / page * page);
-    if (data == MAP_FAILED) return true;  // NOLINT(performance-no-int-to-ptr)
+    if (data == MAP_FAILED) return false;  // NOLINT(performance-no-int-to-ptr)
     ::mincore(data, 1, &resident);
     ::munmap(data, 1);
 #endif
     return (resident & 1) != 0;
   }
 
+ private:
   int number_ = -1;
 };
 

@@ -125,17 +125,17 @@ inline std::uint32_t largest_magnitude(std::span<float const> values) {
 /// Whether `type` holds every value as a finite number.
 inline bool all_fit(DType type, std::span<float const> values) {
   // A magnitude past the limit borrows from the top bit. Whole rows let the compiler vectorise.
-  std::array<std::uint32_t, 16> borrows{};
-  std::array<std::uint32_t, 16> row{};
+  constexpr std::size_t row = 256;
   std::uint32_t const limit = largest_bits(type);
-  auto const add = [&](std::size_t count) {
-    std::memcpy(row.data(), values.data(), count * sizeof(float));
-    for (std::size_t i = 0; i < row.size(); ++i) borrows[i] |= limit - (row[i] & magnitude_mask);
-    values = values.subspan(count);
+  std::uint32_t borrows = 0;
+  auto const add = [&](float value) {
+    borrows |= limit - (std::bit_cast<std::uint32_t>(value) & magnitude_mask);
   };
-  while (values.size() >= row.size()) add(row.size());
-  if (!values.empty()) add(values.size());
-  return (std::ranges::max)(borrows) <= magnitude_mask;
+  for (; values.size() >= row; values = values.subspan(row)) {
+    for (std::size_t i = 0; i < row; ++i) add(values[i]);
+  }
+  std::ranges::for_each(values, add);
+  return borrows <= magnitude_mask;
 }
 
 }  // namespace keel::detail::disk

@@ -31,7 +31,7 @@ class Int8Values {
   /// Rounds to nearest, so values that were read from such a slot get their codes back. Those in a
   /// block that is written in parts do too, if it held zeros before the first.
   template <Memory M>
-  void write(M const& memory, std::span<float const> values) {
+  [[gnu::noinline]] void write(M const& memory, std::span<float const> values) {
     std::vector<float> all(codes_.size());
     decode(0, all);
     std::ranges::copy(values, all.begin() + lead_);

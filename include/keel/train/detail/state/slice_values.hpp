@@ -1,7 +1,7 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
+#include <bit>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -54,14 +54,14 @@ void read_precise(M const& memory, TensorSlice const& slice, std::span<float> va
 /// Narrows whole rows, which the compiler vectorises, up to the first with a value that bf16 cannot
 /// hold. Returns how many values that was.
 inline std::size_t narrow_rows(std::span<float const> values, bfloat16* to) {
-  std::array<std::uint32_t, 16> row{};
+  constexpr std::size_t row = 256;
   std::size_t done = 0;
-  for (; values.size() - done >= row.size(); done += row.size()) {
-    std::memcpy(row.data(), &values[done], sizeof row);
+  for (; values.size() - done >= row; done += row) {
     std::uint32_t borrows = 0;  // A magnitude past the limit borrows from the top bit.
-    for (std::size_t i = 0; i < row.size(); ++i) {
-      borrows |= largest_bits(DType::bf16) - (row[i] & magnitude_mask);
-      to[done + i].bits = static_cast<std::uint16_t>(round_shift(row[i], 16));
+    for (std::size_t i = 0; i < row; ++i) {
+      auto const bits = std::bit_cast<std::uint32_t>(values[done + i]);
+      borrows |= largest_bits(DType::bf16) - (bits & magnitude_mask);
+      to[done + i].bits = static_cast<std::uint16_t>(round_shift(bits, 16));
     }
     if (borrows > magnitude_mask) break;
   }
