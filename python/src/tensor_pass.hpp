@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <utility>
 
-#include <keel/train/detail/step/parts.hpp>
+#include <keel/train/detail/step/adapt.hpp>
 
 #include "library.hpp"
 
@@ -22,17 +22,11 @@ class TensorPass final : public detail::Adapter,
   void adapt(detail::StepLayout const& layout, int rule, std::int64_t tensors,
              PeerExchange const* shards) const override {
     auto const index = static_cast<std::size_t>(rule);
-    auto* const coefficients =
-        static_cast<AnyRule::Coefficients*>(layout.rules[index].arrays.coefficients);
-    kernels_.add_squares(layout.table_of_rule(index), state_, orders(layout, coefficients),
-                         shards != nullptr, layout.squares);
-    if (shards != nullptr) {
-      kernels_.run(detail::PackSums{layout.squares, layout.packed_squares}, tensors);
-      shards->all_reduce(layout.packed_squares, tensors * detail::SquareSums::floats);
-    }
-    kernels_.run(detail::AdaptTask<AnyRule>{&layout.control->decision, layout.tensors, rule,
-                                            coefficients, layout.squares, layout.packed_squares},
-                 tensors);
+    kernels_.add_squares(layout.table_of_rule(index), state_,
+                         orders(layout, layout.rules[index].arrays.coefficients), shards != nullptr,
+                         layout.squares);
+    detail::adapt_to_squares<AnyRule>(layout, rule, tensors, shards,
+                                      [&](auto const& task) { kernels_.run(task, tensors); });
   }
 
   void write_directions(detail::StepLayout const& layout, Kernels::Table const& table,

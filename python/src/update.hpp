@@ -3,10 +3,9 @@
 #include <concepts>
 #include <cstdint>
 
-#include <keel/math/detail/step/update.hpp>
+#include <keel/math/detail/step/average.hpp>
 #include <keel/policy/state.hpp>
 
-#include "average.hpp"
 #include "rule.hpp"
 
 // The update of PyTorch's tensors: of any element types in one table, with weights that the user
@@ -119,7 +118,8 @@ struct Update : UpdateOrders {
       detail::update_segment<Rule, Storage, W, W>(segment, any.adam, multiplier, rng, false, loop);
     } else {
       detail::update_segment<Rule, Storage, W, W>(
-          segment, any, multiplier, rng, false, MayAverageLoop<Loop>{loop, average, average_share});
+          segment, any, multiplier, rng, false,
+          detail::AveragingLoop<Loop, true>{loop, average, average_share});
     }
   }
 };

@@ -211,7 +211,11 @@ namespace detail {
     text += concat("; only ", r.samples, " of the batch's ", r.samples + r.missing_samples,
                    " samples were run");
   }
-  if (r.zero_rate) text += "; the learning rate stays at 0, so the schedule may be over";
+  if (r.zero_rate) {
+    text +=
+        "; the learning rate stays at 0, so the schedule may be over: check its length, in the "
+        "updates, samples or tokens that it counts";
+  }
   if (r.zero_gradients) text += "; every gradient is zero";
   if (r.underflow && r.cause != Cause::underflow) text += "; gradients are underflowing";
   if (r.fp8_share > 0 && !detail::blames_cast(r.cause))

@@ -93,7 +93,7 @@ struct DeepSpeedChoice<T, MuonWith<Others>, Config> {
 namespace detail::deepspeed {
 
 template <class C>
-concept Choice = Element<C> || DeepSpeedRule<C>;
+concept Choice = Element<C> || DeepSpeedRule<C> || std::same_as<C, Muon>;  // Refused by name.
 
 /// A `DeepSpeedConfig`'s rules are the first of these.
 inline char const* rule_name(std::size_t index) {
@@ -139,6 +139,9 @@ bool try_rules(Config const& config, Run& run) {
 
 template <Choice... Choices, DeepSpeedConfigType Config, std::move_constructible Run>
 void dispatch(Config const& config, Run& run) {
+  static_assert(!(std::same_as<Choices, Muon> || ...),
+                "keel: a config's Muon comes with a rule for the other tensors. List "
+                "keel::MuonWith<keel::AdamW> in place of keel::Muon.");
   static_assert((Element<Choices> || ...) && (DeepSpeedRule<Choices> || ...),
                 "keel: list at least one element type and one update rule, as in "
                 "dispatch_deepspeed<keel::half, keel::AdamW>.");

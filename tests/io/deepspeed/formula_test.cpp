@@ -162,6 +162,41 @@ TEST_CASE("a LAMB config trains by DeepSpeed's formula") {
   }
 }
 
+TEST_CASE("BERT's large-batch LAMB config runs in an engine") {
+  keel::AnyDeepSpeedConfig const config = keel::parse_any_deepspeed(R"({
+    "train_batch_size": 65536, "train_micro_batch_size_per_gpu": 64, "gradient_clipping": 1.0,
+    "optimizer": {"type": "Lamb", "params": {"lr": 11e-3, "weight_decay": 0.01,
+                  "bias_correction": false, "max_coeff": 0.3, "min_coeff": 0.01}},
+    "fp16": {"enabled": true, "loss_scale": 0}})");
+  keel::Parameters<half> params;
+  auto const weight = params.declare("weight", 40);
+  std::vector<float> const first = random_values<float>(40, 1);
+  ExactTensor exact = exact_tensor(first);
+  std::vector<float> trained;
+  keel::dispatch_deepspeed<half, keel::Lamb>(config, [&](auto choice) {
+    auto engine = choice.engine(backend(), params);
+    engine.initialize(
+        [&](keel::TensorInit const& tensor) { std::ranges::copy(first, tensor.values.begin()); });
+    for (int count = 1; count <= 3; ++count) {
+      // Exact in fp16 under the scale, and short of the clip.
+      std::vector<float> grad(first.size());
+      for (int i = 0; float& value : grad) value = static_cast<float>(++i * count % 7 - 3) / 1024;
+      float const scale = engine.loss_scale();
+      REQUIRE(engine.micro_batches().size() == 1024);
+      for (keel::MicroBatch const& batch : engine.micro_batches()) {
+        keel::Pass const pass = engine.begin(batch, 64);
+        std::ranges::transform(grad, pass.grad(weight), [&](float g) { return half(g * scale); });
+        pass.finish(1.0);
+      }
+      REQUIRE(engine.step().applied());
+      FusedLamb{11e-3, 0.01, false, 0.3, 0.01}.step(exact, grad, count, true);
+    }
+    trained = engine.master("weight");
+  });
+  REQUIRE(trained.size() == first.size());
+  exact.check(trained);
+}
+
 TEST_CASE("a Muon config trains each tensor by DeepSpeed's formula for it") {
   std::vector<MuonCase> const cases{{"embed_tokens", {6, 5}, 0},  {"bias", 7, 0},
                                     {"wide", {4, 9}, 1, 4},       {"tall", {10, 3}, 1, 10},

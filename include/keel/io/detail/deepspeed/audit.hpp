@@ -145,7 +145,7 @@ class Audit {
     std::string list;
     for (Key const& key : keys_) {
       if (key.group->section != section || key.group->use != Use::read) continue;
-      list += concat(list.empty() ? "; keel reads " : ", ", key.name);
+      list += concat(list.empty() ? "; keel knows " : ", ", key.name);
     }
     return list;
   }

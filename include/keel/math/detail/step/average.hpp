@@ -81,8 +81,9 @@ struct StartAverages {
   }
 };
 
-/// An update that moves the average too, while the new weights are in registers.
-template <Updating Update>
+/// An update that moves the average too, while the new weights are in registers. With `Optional`
+/// the average may be null, so that one set of kernels serves runs with and without it.
+template <Updating Update, bool Optional>
 struct AveragingBody : Update {
   template <math::Value V>
   struct Pending {
@@ -97,7 +98,7 @@ struct AveragingBody : Update {
 
   template <ElementAccess Io>
   [[nodiscard]] KEEL_HD KEEL_INLINE Pending<typename Io::Value> compute(Io io) const {
-    auto const before = io.start_load(average);
+    auto const before = start_load(io);
     return {Update::compute(io), before()};
   }
   template <math::Value V>
@@ -107,7 +108,7 @@ struct AveragingBody : Update {
   template <ElementAccess Io, math::Value V>
   KEEL_HD KEEL_INLINE V commit(Io io, Pending<V> const& pending) const {
     V const stored = Update::commit(io, pending.next);
-    io.store(average, moved_towards(pending.average, stored, rate));
+    if (moves()) io.store(average, moved_towards(pending.average, stored, rate));
     return stored;
   }
 
@@ -125,14 +126,24 @@ struct AveragingBody : Update {
   }
 
  private:
+  [[nodiscard]] KEEL_HD KEEL_INLINE bool moves() const { return !Optional || average != nullptr; }
+
+  KEEL_DETAIL_ANY_SPACE
+  template <ElementAccess Io>
+  [[nodiscard]] KEEL_HD KEEL_INLINE auto start_load(Io io) const {
+    if constexpr (Optional) {
+      if (!moves()) return decltype(io.start_load(average)){};
+    }
+    return io.start_load(average);
+  }
   KEEL_HD KEEL_INLINE void follow(Access<Scalar> io, ElementSummary& summary) const {
     using Follower = AverageBody<typename Update::state_type, typename Update::weight_type>;
-    Follower{this->weights, this->master, average, rate}.one(io, summary);
+    if (moves()) Follower{this->weights, this->master, average, rate}.one(io, summary);
   }
 };
 
 /// Has the update bodies that it is given move a segment's average.
-template <BodyLoop Loop>
+template <BodyLoop Loop, bool Optional = false>
 struct AveragingLoop {
   using is_body_loop = void;
 
@@ -144,7 +155,7 @@ struct AveragingLoop {
   template <Body B>
   KEEL_HD KEEL_INLINE void operator()(B const& body) const {
     if constexpr (Updating<B>) {
-      loop(AveragingBody<B>{body, average, rate});
+      loop(AveragingBody<B, Optional>{body, average, rate});
     } else {
       loop(body);
     }

@@ -8,6 +8,7 @@
 
 #include <keel/cpu/detail/scalar_host.hpp>
 #include <keel/math/detail/step/directions.hpp>
+#include <keel/train/detail/step/adapt.hpp>
 #include <keel/train/detail/step/make_parts.hpp>
 
 // The typed parts of the tensor pass. `Read` is a rule's `ReadDirections`.
@@ -26,20 +27,13 @@ class AdapterOn final : public Adapter {
 
   void adapt(StepLayout const& layout, int rule, std::int64_t tensors,
              PeerExchange const* shards) const override {
-    using Rule = typename Read::rule_type;
     auto const phase = device_.phase("keel tensor pass");
     auto const index = static_cast<std::size_t>(rule);
-    auto* const coefficients =
-        static_cast<typename Rule::Coefficients*>(layout.rules[index].arrays.coefficients);
-    device_.add_squares(layout.table_of_rule(index), reader_of<Read>(layout, coefficients),
+    device_.add_squares(layout.table_of_rule(index),
+                        reader_of<Read>(layout, layout.rules[index].arrays.coefficients),
                         layout.squares);
-    if (shards != nullptr) {
-      device_.decide(PackSums{layout.squares, layout.packed_squares}, tensors);
-      shards->all_reduce(layout.packed_squares, tensors * SquareSums::floats);
-    }
-    device_.decide(AdaptTask<Rule>{&layout.control->decision, layout.tensors, rule, coefficients,
-                                   layout.squares, layout.packed_squares},
-                   tensors);
+    adapt_to_squares<typename Read::rule_type>(
+        layout, rule, tensors, shards, [&](auto const& task) { device_.decide(task, tensors); });
   }
 
  private:
