@@ -222,6 +222,34 @@ TEST_CASE("a load of many blocks verifies them all first, with or without stagin
   }
 }
 
+TEST_CASE("threads load many tensors whole from a file that the page cache holds in part") {
+  struct Run {
+    std::vector<bfloat16> weights;
+    std::vector<bfloat16> grads = std::vector<bfloat16>(weights.size(), 0.0F);
+    keel::Optimizer<keel::Cpu, bfloat16, keel::Sgd> opt{keel::Cpu{.threads = 1}, tensors(),
+                                                        keel::Sgd{}};
+
+    keel::Parameters<bfloat16> tensors() {
+      keel::Parameters<bfloat16> params;
+      for (std::size_t at = 0; std::size_t const count : {700'001U, 3U, 400'000U, 999U, 898'997U}) {
+        params.add(std::to_string(at), &weights[at], &grads[at], count);
+        at += count;
+      }
+      return params;
+    }
+  };
+  Folder const folder;
+  Run saved{random_values<bfloat16>(2'000'000, 1)};
+  Path const path = keel::Checkpoints(folder.path()).save(saved.opt).path;
+  auto const file = keel::detail::disk::File::open(path / "rank-00000-of-00001.safetensors");
+  for (std::int64_t const bytes : {1 << 30, 0}) {
+    Run run{std::vector<bfloat16>(saved.weights.size(), 1.0F)};
+    posix_fadvise(file.descriptor(), file.size() / 2, 0, POSIX_FADV_DONTNEED);
+    keel::load_checkpoint(run.opt, path, {.staging_bytes = bytes});
+    CHECK((run.weights == saved.weights));
+  }
+}
+
 TEST_CASE("loaded values round to nearest even in bf16 weights, and saturate anywhere in a row") {
   std::vector<float> values = random_values<float>(1000, 1);
   values[1] = 1 + 0x1p-8F;

@@ -7,12 +7,11 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
-#include <span>
 #include <string>
 #include <string_view>
 #include <thread>
 
+#include <keel/io/detail/file/mapping.hpp>
 #include <keel/io/detail/file/spare_memory.hpp>
 #include <keel/train/detail/state/run_state.hpp>
 
@@ -23,31 +22,20 @@ class Staging {
  public:
   Staging() = default;
 
-  explicit Staging(std::int64_t bytes) {
-    auto const size = static_cast<std::size_t>(bytes);
-    void* const data =
-        ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (data == MAP_FAILED) return;  // NOLINT(performance-no-int-to-ptr)
-    mapping_ = Mapping(static_cast<std::byte*>(data), Unmap{size});
+  explicit Staging(std::int64_t bytes)
+      : mapping_(static_cast<std::size_t>(bytes), PROT_READ | PROT_WRITE,
+                 MAP_PRIVATE | MAP_ANONYMOUS, -1) {
 #if defined(MADV_HUGEPAGE)
     // Small pages cost more to fault in than to fill.
-    ::madvise(data, size, MADV_HUGEPAGE);
+    ::madvise(mapping_.data(), mapping_.size(), MADV_HUGEPAGE);
 #endif
   }
 
-  [[nodiscard]] std::byte* data() const { return mapping_.get(); }
-  [[nodiscard]] std::int64_t size() const {
-    return mapping_ ? static_cast<std::int64_t>(mapping_.get_deleter().size) : 0;
-  }
+  [[nodiscard]] std::byte* data() const { return mapping_.data(); }
+  [[nodiscard]] std::int64_t size() const { return static_cast<std::int64_t>(mapping_.size()); }
 
  private:
-  struct Unmap {
-    std::size_t size;
-    void operator()(std::byte* data) const { ::munmap(data, size); }
-  };
-  using Mapping = std::unique_ptr<std::byte, Unmap>;
-
-  Mapping mapping_{nullptr, Unmap{0}};
+  Mapping mapping_;
 };
 
 /// What one rank may take of a machine that it shares with others.

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include <keel/io/detail/file/file.hpp>
+#include <keel/io/detail/file/mapping.hpp>
 
 namespace keel::detail::disk {
 
@@ -45,10 +46,8 @@ class DirectFile {
     unsigned char resident = 0;
 #if defined(__linux__)
     std::int64_t const page = ::sysconf(_SC_PAGESIZE);
-    void* const data = ::mmap(nullptr, 1, PROT_READ, MAP_SHARED, number_, position / page * page);
-    if (data == MAP_FAILED) return false;  // NOLINT(performance-no-int-to-ptr)
-    ::mincore(data, 1, &resident);
-    ::munmap(data, 1);
+    Mapping const one(1, PROT_READ, MAP_SHARED, number_, position / page * page);
+    if (one.size() > 0) ::mincore(one.data(), 1, &resident);
 #endif
     return (resident & 1) != 0;
   }

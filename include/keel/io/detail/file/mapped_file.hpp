@@ -3,10 +3,10 @@
 #include <sys/mman.h>
 
 #include <cstddef>
-#include <memory>
 #include <span>
 
 #include <keel/io/detail/file/file.hpp>
+#include <keel/io/detail/file/mapping.hpp>
 
 namespace keel::detail {
 
@@ -18,23 +18,16 @@ class MappedFile {
   explicit MappedFile(disk::File const& file) {
     auto const size = static_cast<std::size_t>(file.size());
     if (size == 0) return;
-    void* const data = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
-    if (data == MAP_FAILED) disk::fail_to("map", file.path());  // NOLINT(performance-no-int-to-ptr)
-    mapping_ = Mapping(static_cast<std::byte*>(data), Unmap{size});
+    mapping_ = Mapping(size, PROT_READ, MAP_PRIVATE, file.descriptor());
+    if (mapping_.size() == 0) disk::fail_to("map", file.path());
   }
 
   [[nodiscard]] std::span<std::byte const> bytes() const {
-    return {mapping_.get(), mapping_ ? mapping_.get_deleter().size : 0};
+    return {mapping_.data(), mapping_.size()};
   }
 
  private:
-  struct Unmap {
-    std::size_t size;
-    void operator()(std::byte* data) const { ::munmap(data, size); }
-  };
-  using Mapping = std::unique_ptr<std::byte, Unmap>;
-
-  Mapping mapping_{nullptr, Unmap{0}};
+  Mapping mapping_;
 };
 
 }  // namespace keel::detail
