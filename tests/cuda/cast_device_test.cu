@@ -8,6 +8,7 @@
 #include <string>
 
 #include "support/casts.hpp"
+#include "support/graph.cuh"
 
 namespace test {
 namespace {
@@ -114,28 +115,23 @@ TEST_CASE("a graph of casts chooses its scales when it is replayed") {
   ByteArray const tensor(sizeof(TensorScale));
   keel::AmaxHistory<__nv_fp8_e4m3, Backend> history(backend(), {.length = 1});
 
-  cudaStream_t const stream = backend().stream;
-  cudaGraph_t graph = nullptr;
-  cudaGraphExec_t replay = nullptr;
-  REQUIRE(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal) == cudaSuccess);
-  keel::quantize(backend(), current.view(tensor.as<TensorScale>(), s), x.data(), s.shape);
-  keel::quantize(backend(), rows.view(nullptr, s), cols.view(nullptr, s), x.data(), s.shape);
-  keel::quantize(backend(), keel::DelayedFp8{codes.as<e4m3>(), history.scale()}, x.data(), s.shape);
-  history.advance();
-  REQUIRE(cudaStreamEndCapture(stream, &graph) == cudaSuccess);
-  REQUIRE(cudaGraphInstantiate(&replay, graph, 0) == cudaSuccess);
+  Graph const graph(backend().stream, [&] {
+    keel::quantize(backend(), current.view(tensor.as<TensorScale>(), s), x.data(), s.shape);
+    keel::quantize(backend(), rows.view(nullptr, s), cols.view(nullptr, s), x.data(), s.shape);
+    keel::quantize(backend(), keel::DelayedFp8{codes.as<e4m3>(), history.scale()}, x.data(),
+                   s.shape);
+    history.advance();
+  });
 
   for (double const size : {1000.0, 0.01}) {
     auto const values = random_values<bfloat16>(200, 1, size);
     x.set(values);
     // The second replay's delayed scale is the first's current one.
-    for (int i = 0; i < 2; ++i) REQUIRE(cudaGraphLaunch(replay, stream) == cudaSuccess);
+    for (int i = 0; i < 2; ++i) graph.replay();
     CHECK(current.codes.get() == CurrentCast::model(values, s).codes);
     CHECK(codes.get() == current.codes.get());
     CHECK(rows.scales.get() == RowCast::model(values, s).scales);
   }
-  cudaGraphExecDestroy(replay);
-  cudaGraphDestroy(graph);
 }
 
 TEST_CASE("casts refuse counts in host memory") {

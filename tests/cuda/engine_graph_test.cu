@@ -5,6 +5,7 @@
 
 #include "support/engine.hpp"
 #include "support/folder.hpp"
+#include "support/graph.cuh"
 
 namespace test {
 
@@ -63,23 +64,8 @@ class GraphRun {
     }
   }
 
-  /// Runs `record` inside a capture, which must stay valid whatever that throws.
   void capturing(std::function<void()> const& record) {
-    cudaStream_t const stream = rank_.backend.stream;
-    keel::detail::check_cuda(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "");
-    std::exception_ptr error;
-    try {
-      record();
-    } catch (...) {
-      error = std::current_exception();
-    }
-    cudaGraph_t graph = nullptr;
-    keel::detail::check_cuda(cudaStreamEndCapture(stream, &graph), "ending the capture");
-    std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> const owner(graph, cudaGraphDestroy);
-    if (error) std::rethrow_exception(error);
-    cudaGraphExec_t made = nullptr;
-    keel::detail::check_cuda(cudaGraphInstantiateWithFlags(&made, graph, 0), "instantiating");
-    graph_.reset(made);
+    graph_ = Graph(rank_.backend.stream, record, cudaStreamCaptureModeThreadLocal);
   }
 
   void capture() {
@@ -87,7 +73,7 @@ class GraphRun {
   }
 
   [[nodiscard]] auto launch() const {
-    return [this] { return cudaGraphLaunch(graph_.get(), rank_.backend.stream); };
+    return [this] { return graph_->launch(); };
   }
 
   /// From the graph wherever that fits. Returns a line for each step that it has waited for.
@@ -139,8 +125,7 @@ class GraphRun {
   float* inputs_;
   float* scratch_;
   float* numbers_;
-  std::unique_ptr<CUgraphExec_st, decltype(&cudaGraphExecDestroy)> graph_{nullptr,
-                                                                          cudaGraphExecDestroy};
+  std::optional<Graph> graph_;
 };
 
 /// The message of what `action` throws.

@@ -1,44 +1,31 @@
+#include "support/graph.cuh"
 #include "support/model.hpp"
 
 namespace test {
 
 /// Ten steps with a schedule, a moving scale and one overflow.
 std::vector<char> run_ten_steps(bool captured) {
-  cudaStream_t const stream = backend().stream;
   Single<half> const model(random_values<half>(5000, 1));
   Array<float> const loss({0});
   Full<half, keel::AdamW> opt{backend(), model.params,
                               keel::DynamicScale{.initial = 8, .window = 3},
                               keel::LinearDecay{.warmup = 2, .total = 12}};
-  cudaGraph_t graph = nullptr;
-  cudaGraphExec_t replay = nullptr;
-  if (captured) {
-    REQUIRE(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal) == cudaSuccess);
+  Graph const graph(backend().stream, [&] {
     opt.step_async(loss.data());
     check_refused([&] { return opt.report(); }, {"cannot be captured"});
-    REQUIRE(cudaStreamEndCapture(stream, &graph) == cudaSuccess);
-    REQUIRE(cudaGraphInstantiateWithFlags(&replay, graph, 0) == cudaSuccess);
-  }
+  });
   for (unsigned step = 0; step < 10; ++step) {
     model.grads.set(random_values<half>(5000, step));
     if (step == 4) model.grads.poke(4999, infinity());
     if (step == 7) opt.set_lr(0.5);
     loss.fill(static_cast<float>(step));
-    if (captured) {
-      REQUIRE(cudaGraphLaunch(replay, stream) == cudaSuccess);
-    } else {
-      opt.step_async(loss.data());
-    }
+    captured ? graph.replay() : opt.step_async(loss.data());
   }
   keel::StepReport const report = opt.report();
   CHECK(report.updates == 9);
   CHECK(report.skips == 1);
   CHECK(report.loss == 9);
   CHECK(report.next_loss_scale == 16);
-  if (captured) {
-    cudaGraphExecDestroy(replay);
-    cudaGraphDestroy(graph);
-  }
   return tensor_state(opt);
 }
 
@@ -47,26 +34,19 @@ TEST_CASE("a captured step replays as eager steps run") {
 }
 
 TEST_CASE("captured probes name the first bad tensor in a replay") {
-  cudaStream_t const stream = backend().stream;
   Single<half> const model({1});
   Array<half> const activation(random_values<half>(5000, 1));
   Watched<> opt{backend(), model.params};
-  cudaGraph_t graph = nullptr;
-  cudaGraphExec_t replay = nullptr;
-  // A capture refuses any wait or allocation.
-  REQUIRE(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal) == cudaSuccess);
-  opt.probes().record("activation", activation.span());
-  opt.step_async();
-  REQUIRE(cudaStreamEndCapture(stream, &graph) == cudaSuccess);
-  REQUIRE(cudaGraphInstantiateWithFlags(&replay, graph, 0) == cudaSuccess);
+  Graph const graph(backend().stream, [&] {
+    opt.probes().record("activation", activation.span());
+    opt.step_async();
+  });
   for (float const value : {1.0F, infinity(), 1.0F}) {
     activation.poke(4321, value);
-    REQUIRE(cudaGraphLaunch(replay, stream) == cudaSuccess);
+    graph.replay();
     CHECK(opt.report().probe_index == (value == 1 ? -1 : 4321));
   }
   CHECK(opt.updates() == 2);
-  cudaGraphExecDestroy(replay);
-  cudaGraphDestroy(graph);
 }
 
 }  // namespace test

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "support/graph.cuh"
 #include "support/layers.hpp"
 
 namespace test {
@@ -92,22 +93,14 @@ TEST_CASE("layer kernels only enqueue") {
 
 TEST_CASE("a graph of layer kernels reads the loss scale when it is replayed") {
   LayerCalls const calls{9, 40};
-  cudaStream_t const stream = backend().stream;
-  cudaGraph_t graph = nullptr;
-  cudaGraphExec_t replay = nullptr;
-  REQUIRE(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal) == cudaSuccess);
-  calls.enqueue();
-  REQUIRE(cudaStreamEndCapture(stream, &graph) == cudaSuccess);
-  REQUIRE(cudaGraphInstantiate(&replay, graph, 0) == cudaSuccess);
+  Graph const graph(backend().stream, [&] { calls.enqueue(); });
   calls.scale.fill(4096);
-  REQUIRE(cudaGraphLaunch(replay, stream) == cudaSuccess);
+  graph.replay();
   Reals const replayed = reals(calls.dx);
   Reals const weight_grads = reals(calls.dw);
   calls.enqueue();
   CHECK((replayed == reals(calls.dx) && weight_grads == reals(calls.dw)));
   CHECK(largest(replayed) > 128);
-  cudaGraphExecDestroy(replay);
-  cudaGraphDestroy(graph);
 }
 
 TEST_CASE("layer kernels refuse a mask in host memory") {

@@ -5,6 +5,10 @@
 
 #include "support/model.hpp"
 
+#if defined(__CUDACC__)
+#include "support/graph.cuh"
+#endif
+
 namespace test {
 namespace {
 
@@ -132,26 +136,18 @@ TEST_CASE("start_decay is refused by a schedule that has none to start") {
 #if defined(__CUDACC__)
 
 TEST_CASE("replays of a graph see set_batch and start_decay, in stream order") {
-  cudaStream_t const stream = backend().stream;
   Single<half> const model({1});
   Remembering opt{backend(), model.params, keel::AdamW{.lr = 1},
                   keel::Counted{keel::ScheduleUnit::samples, Harmonic{}}};
   opt.set_batch(1);
-  cudaGraph_t graph = nullptr;
-  cudaGraphExec_t replay = nullptr;
-  REQUIRE(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal) == cudaSuccess);
-  opt.step_async();
-  REQUIRE(cudaStreamEndCapture(stream, &graph) == cudaSuccess);
-  REQUIRE(cudaGraphInstantiateWithFlags(&replay, graph, 0) == cudaSuccess);
+  Graph const graph(backend().stream, [&] { opt.step_async(); });
   for (int step = 0; step < 5; ++step) {
     if (step == 1) opt.set_batch(2);
     if (step == 3) opt.start_decay();
-    REQUIRE(cudaGraphLaunch(replay, stream) == cudaSuccess);
+    graph.replay();
   }
   keel::StepReport const report = opt.report();
   CHECK((report.decay_start == 5 && report.total_samples == 9 && report.lr == 0x1p-13));
-  cudaGraphExecDestroy(replay);
-  cudaGraphDestroy(graph);
 }
 
 #endif

@@ -1,31 +1,23 @@
+#include "support/graph.cuh"
 #include "support/recipe.hpp"
 
 namespace test {
 
-// A capture refuses any wait or allocation.
 TEST_CASE(
     "a step with Lamb, Muon and the average can be captured, and replays with the same bits") {
   auto const run = [](bool captured) {
-    cudaStream_t const stream = backend().stream;
     Shaped<bfloat16> model;
     model.add(random_values<bfloat16>(600, 1), {20, 30}, {.group = "m"});
     model.add(random_values<bfloat16>(600, 2), 600);
     Recipe opt{backend(), model.params, keel::Group{"m", keel::Muon{}}, unit_scale};
-    cudaGraph_t graph = nullptr;
-    cudaGraphExec_t replay = nullptr;
-    REQUIRE(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal) == cudaSuccess);
-    opt.step_async();
-    REQUIRE(cudaStreamEndCapture(stream, &graph) == cudaSuccess);
-    REQUIRE(cudaGraphInstantiateWithFlags(&replay, graph, 0) == cudaSuccess);
+    Graph const graph(backend().stream, [&] { opt.step_async(); });
     for (unsigned step = 0; step < 3; ++step) {
       for (Tensor<bfloat16> const& tensor : model.tensors)
         tensor.grads.set(random_values<bfloat16>(600, 3 + step));
       if (step == 1) model.tensors[0].grads.poke(0, infinity());
-      captured ? static_cast<void>(cudaGraphLaunch(replay, stream)) : opt.step_async();
+      captured ? graph.replay() : opt.step_async();
     }
     CHECK(opt.updates() == 2);
-    cudaGraphExecDestroy(replay);
-    cudaGraphDestroy(graph);
     return tensor_state(opt);
   };
   CHECK((run(true) == run(false)));

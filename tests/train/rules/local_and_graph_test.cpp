@@ -3,6 +3,10 @@
 #include "support/ranks.hpp"
 #include "support/recipe.hpp"
 
+#if defined(__CUDACC__)
+#include "support/graph.cuh"
+#endif
+
 namespace test {
 
 /// LAMB, Muon and an average, with gradients that stay on the back end.
@@ -85,19 +89,12 @@ TEST_CASE("a meeting averages the weights of tensor rules, and their weight aver
 #if defined(__CUDACC__)
 TEST_CASE("an engine's graph holds the tensor pass and the average") {
   auto const [replayed, eager] = on_ranks(1, [](Rank& rank) {
-    auto const check = [](cudaError_t code) { keel::detail::check_cuda(code, "a graph's call"); };
-    cudaStream_t const stream = rank.backend.stream;
     RecipeSteps run(rank, keel::Sharding{});
-    cudaGraph_t graph = nullptr;
-    cudaGraphExec_t ready = nullptr;
-    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
-    keel::CapturedUpdate const update = run.engine.capture([&] { run.passes(); });
-    check(cudaStreamEndCapture(stream, &graph));
-    check(cudaGraphInstantiateWithFlags(&ready, graph, 0));
-    for (int step = 0; step < 3; ++step)
-      run.engine.replay(update, [&] { return cudaGraphLaunch(ready, stream); });
-    check(cudaGraphExecDestroy(ready));
-    check(cudaGraphDestroy(graph));
+    keel::CapturedUpdate update;
+    Graph const graph(
+        rank.backend.stream, [&] { update = run.engine.capture([&] { run.passes(); }); },
+        cudaStreamCaptureModeThreadLocal);
+    for (int step = 0; step < 3; ++step) run.engine.replay(update, [&] { return graph.launch(); });
 
     RecipeSteps plain(rank, keel::Sharding{});
     plain.train(3);

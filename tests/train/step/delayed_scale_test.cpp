@@ -3,6 +3,10 @@
 #include "support/casts.hpp"
 #include "support/low_precision.hpp"
 
+#if defined(__CUDACC__)
+#include "support/graph.cuh"
+#endif
+
 namespace test {
 
 /// A model with an activation "x" and a gradient "dy", whose sizes a test chooses step by step.
@@ -186,7 +190,6 @@ TEST_CASE("a rollback brings back the scales, their histories and the copies") {
 #if defined(__CUDACC__)
 TEST_CASE("a captured cast and step keep their scales as eager ones do") {
   auto const train = [](bool captured) {
-    cudaStream_t const stream = backend().stream;
     DelayedRun run;
     auto const enqueue = [&] {
       keel::quantize(backend(),
@@ -195,23 +198,16 @@ TEST_CASE("a captured cast and step keep their scales as eager ones do") {
                      run.values.data(), {1, DelayedRun::count});
       run.opt.step_async();
     };
-    cudaGraph_t graph = nullptr;
-    cudaGraphExec_t replay = nullptr;
-    REQUIRE(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal) == cudaSuccess);
-    enqueue();
-    REQUIRE(cudaStreamEndCapture(stream, &graph) == cudaSuccess);
-    REQUIRE(cudaGraphInstantiateWithFlags(&replay, graph, 0) == cudaSuccess);
+    Graph const graph(backend().stream, enqueue);
     for (float const value : {1.0F, 50.0F, 50.0F, infinity(), 3.0F}) {
       run.values.fill(value);
       if (captured) {
-        REQUIRE(cudaGraphLaunch(replay, stream) == cudaSuccess);
+        graph.replay();
       } else {
         enqueue();
       }
     }
     CHECK(run.opt.report().skips == 2);
-    cudaGraphExecDestroy(replay);
-    cudaGraphDestroy(graph);
     return tensor_state(run.opt);
   };
   CHECK((train(true) == train(false)));
