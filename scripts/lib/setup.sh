@@ -51,6 +51,8 @@ install_for_lint() {
   install_packages clang-format-19 clang-tidy-19 libomp-19-dev shellcheck python3-venv doxygen
 }
 
+find_nvcc() { PATH=$PATH:${CUDA_HOME:-/usr/local/cuda}/bin command -v nvcc; }
+
 nvdisasm=build/nvdisasm/nvidia/cu13/bin/nvdisasm
 install_nvdisasm() {
   [[ -e $nvdisasm ]] || python3 -m pip install --quiet --target build/nvdisasm 'nvidia-cuda-nvdisasm==13.*'

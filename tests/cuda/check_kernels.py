@@ -1,6 +1,6 @@
 """Holds the compiled kernels against their limits: registers, spills, loads and instructions.
 
-Usage: check_kernels.py step|layers|casts NVCC
+Usage: check_kernels.py step|layers|casts|rules NVCC
        check_kernels.py instructions NVCC NVDISASM
 """
 
@@ -25,6 +25,12 @@ LIMITS = {
     "Update.*StochasticState": (96, 4),
 }
 LAYER_REGISTERS = 128
+RULE_REGISTERS = {
+    "squares_kernel.*Lamb": 96,
+    "WriteDirections": 96,
+    "matrix_": 64,
+    "AveragingUpdate": 128,
+}
 
 # While an H100 moves the 14 bytes of an element with bf16 state, it has 130 issue slots.
 SLOTS_FOR_A_BYTE = 130 / 14
@@ -103,6 +109,14 @@ def check_casts(folder, nvcc):
         assert kilobytes >= 96
 
 
+def check_rules(folder, nvcc):
+    registers = registers_by_kernel(nvcc, to_ptx(nvcc, HERE / "rule_kernels.cu", folder, "sm_80"))
+    for part, most in RULE_REGISTERS.items():
+        used = max(max(counts) for name, counts in registers.items() if re.search(part, name))
+        print(f"{part}: {used} registers")
+        assert used <= most
+
+
 def hot_loops(kernel):
     """AdamW's loops over aligned tiles, by the bytes that they move and the generator they use."""
     found = {}
@@ -141,6 +155,7 @@ if __name__ == "__main__":
         "step": check_step,
         "layers": check_layers,
         "casts": check_casts,
+        "rules": check_rules,
         "instructions": check_instructions,
     }
     with tempfile.TemporaryDirectory() as temporary:

@@ -30,8 +30,9 @@ namespace detail {
 
 inline constexpr int decide_threads = 256;
 
+/// It is the only block, so ptxas need not spill to make room for more.
 template <DecisionTask Task>
-__global__ void __launch_bounds__(decide_threads) decide_kernel(Task task, std::int64_t count) {
+__global__ void __launch_bounds__(decide_threads, 1) decide_kernel(Task task, std::int64_t count) {
   require_device_policies(task);
   if (threadIdx.x == 0) task.once();
   __syncthreads();
