@@ -5,6 +5,7 @@ set(checkpoint_cases
   io/checkpoint/resume_test.cpp io/checkpoint/damage_test.cpp io/checkpoint/keep_test.cpp
   io/checkpoint/crash_test.cpp io/checkpoint/format_test.cpp io/checkpoint/weights_test.cpp
   io/checkpoint/cut_test.cpp io/checkpoint/shared_folder_test.cpp io/checkpoint/quantized_test.cpp
+  io/checkpoint/staging_test.cpp
   ${both_back_ends})
 set(cuda_checkpoint_cases io/checkpoint/format_test.cpp io/checkpoint/cuda_test.cu ${both_back_ends})
 

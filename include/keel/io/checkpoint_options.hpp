@@ -25,8 +25,9 @@ struct LoadOptions {
   bool restart_schedule = false;  ///< From its first update, and with no cut from rollbacks.
   /// Counts steps from 0. That restarts the schedule and the guards too.
   bool restart_counters = false;
-  /// The most host memory in which a rank may hold its part, so as to read it once and not twice.
-  /// The ranks of a machine never take more than half of what it has to spare.
+  /// The most host memory in which a rank may hold what the page cache lacks of its part, so as to
+  /// read it from the disk once. The ranks of a machine never take more than half of what it has to
+  /// spare.
   std::int64_t staging_bytes = (std::numeric_limits<std::int64_t>::max)();
 };
 

@@ -1,5 +1,3 @@
-#include <fcntl.h>
-
 #include <tuple>
 #include <utility>
 
@@ -193,94 +191,6 @@ TEST_CASE("a rank with no memory for a copy writes before it returns, and all ar
   folders.check_same(1);
   CHECK_THROWS_WITH(keel::Checkpoints("a", {.staging_bytes = -1}),
                     Catch::Contains("staging_bytes") && Catch::Contains("-1"));
-}
-
-TEST_CASE("a load of many blocks verifies them all first, with or without staging") {
-  Folder const folder;
-  std::vector<bfloat16> const values = random_values<bfloat16>(1'250'001, 1);
-  BrainRun saved(values);
-  Path const path = keel::Checkpoints(folder.path()).save(saved.opt).path;
-  Path const shard = path / "rank-00000-of-00001.safetensors";
-  auto const last = std::filesystem::file_size(shard) - 1;
-  // What is not in the page cache is read another way.
-  auto const flip_last = [&](bool cached) {
-    flip_byte(shard, last);
-    auto const file = keel::detail::disk::File::open(shard);
-    file.sync();
-    if (!cached) posix_fadvise(file.descriptor(), 0, 0, POSIX_FADV_DONTNEED);
-  };
-  for (auto const& [bytes, cached] : {std::pair{0, true}, {1 << 30, true}, {1 << 30, false}}) {
-    std::vector<bfloat16> const ones(values.size(), 1.0F);
-    BrainRun run(ones);
-    flip_last(cached);
-    CHECK_THROWS_AS(keel::load_checkpoint(run.opt, path, {.staging_bytes = bytes}),
-                    keel::DamagedCheckpoint);
-    CHECK((run.weights == ones));
-    flip_last(cached);
-    keel::load_checkpoint(run.opt, path, {.staging_bytes = bytes});
-    CHECK((run.weights == values));
-  }
-}
-
-TEST_CASE("threads load many tensors whole from a file that the page cache holds in part") {
-  struct Run {
-    std::vector<bfloat16> weights;
-    std::vector<bfloat16> grads = std::vector<bfloat16>(weights.size(), 0.0F);
-    keel::Optimizer<keel::Cpu, bfloat16, keel::Sgd> opt{keel::Cpu{.threads = 1}, tensors(),
-                                                        keel::Sgd{}};
-
-    keel::Parameters<bfloat16> tensors() {
-      keel::Parameters<bfloat16> params;
-      for (std::size_t at = 0; std::size_t const count : {700'001U, 3U, 400'000U, 999U, 898'997U}) {
-        params.add(std::to_string(at), &weights[at], &grads[at], count);
-        at += count;
-      }
-      return params;
-    }
-  };
-  Folder const folder;
-  Run saved{random_values<bfloat16>(2'000'000, 1)};
-  Path const path = keel::Checkpoints(folder.path()).save(saved.opt).path;
-  auto const file = keel::detail::disk::File::open(path / "rank-00000-of-00001.safetensors");
-  for (std::int64_t const bytes : {1 << 30, 0}) {
-    Run run{std::vector<bfloat16>(saved.weights.size(), 1.0F)};
-    posix_fadvise(file.descriptor(), file.size() / 2, 0, POSIX_FADV_DONTNEED);
-    keel::load_checkpoint(run.opt, path, {.staging_bytes = bytes});
-    CHECK((run.weights == saved.weights));
-  }
-}
-
-TEST_CASE("loaded values round to nearest even in bf16 weights, and saturate anywhere in a row") {
-  std::vector<float> values = random_values<float>(1000, 1);
-  values[1] = 1 + 0x1p-8F;
-  values[2] = 1 + 0x3p-8F;
-  values[400] = -0x1.fffffep127F;
-  BrainRun run(std::vector<bfloat16>(values.size(), 0.0F));
-  auto const state = run_state(run.opt);
-  keel::detail::write_weights(*state, state->slices()[0], values);
-  values[400] = -0x1.fep127F;
-  CHECK((run.weights == std::vector<bfloat16>(values.begin(), values.end())));
-}
-
-TEST_CASE("spare memory is the least that the machine and its control groups have left") {
-  Folder const root;
-  auto const put = [&](Path const& name, std::string const& text) {
-    std::filesystem::create_directories((root / name).parent_path());
-    write_file(root / name, text);
-  };
-  auto const spare = [&] { return keel::detail::disk::spare_memory(root.path()); };
-  CHECK(spare() == INT64_MAX);
-  put("proc/meminfo", "MemFree: 1 kB\nMemAvailable:   100 kB\n");
-  CHECK(spare() == 102400);
-  put("proc/self/cgroup", "4:memory:/old\n0::/job/step\n");
-  put("sys/fs/cgroup/job/step/memory.max", "max\n");
-  put("sys/fs/cgroup/job/memory.max", "9000\n");
-  put("sys/fs/cgroup/job/memory.current", "5000\n");
-  put("sys/fs/cgroup/job/memory.stat", "active_file 7\ninactive_file 1000\n");
-  CHECK(spare() == 5000);
-  put("sys/fs/cgroup/memory/old/memory.limit_in_bytes", "3000\n");
-  put("sys/fs/cgroup/memory/old/memory.usage_in_bytes", "1000\n");
-  CHECK(spare() == 2000);
 }
 
 #endif

@@ -185,7 +185,7 @@ TEST_CASE("ranks with models of their own each get their own back") {
   check_refused([&] { return checkpoints.resume(alone.opt); }, {"cannot be resized", "has 2"});
 }
 
-TEST_CASE("a rank reads only its own part of a checkpoint, and only once if it can stage it") {
+TEST_CASE("a rank reads only its own part of a checkpoint, and what it stages only once") {
   if (bytes_read() < 0) skip("the system does not count the bytes that a thread reads");
   for (int const stage : {0, 3}) {
     Folder const folder;

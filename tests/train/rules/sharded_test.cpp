@@ -7,6 +7,7 @@
 #include <keel/io/transfer_state.hpp>
 
 #include "support/folder.hpp"
+#include "support/mirrored_rule.hpp"
 #include "support/ranks.hpp"
 #include "support/recipe.hpp"
 
@@ -14,7 +15,7 @@ namespace test {
 namespace {
 
 using RecipeEngine = keel::Engine<Backend, bfloat16, SpyComm, keel::Lamb, keel::Group<keel::Muon>,
-                                  keel::WeightAverage, keel::Rollback>;
+                                  keel::Group<Mirrored>, keel::WeightAverage, keel::Rollback>;
 
 /// Small buckets cut its matrices among ranks and buckets. Gradients depend on the weights.
 class RecipeRun {
@@ -161,6 +162,32 @@ TEST_CASE("an engine's tensor pass is an optimizer's") {
   opt.step();
   for (RecipeRun::State const& result : results)
     CHECK((result == RecipeRun::State{{}, opt.master("0"), model.tensors[1].weights.floats()}));
+}
+
+TEST_CASE("a user's rule sees a whole tensor and its norms, though three ranks hold it") {
+  constexpr std::size_t count = 30001;
+  std::vector<bfloat16> const grads = random_values<bfloat16>(count, 2);
+  auto const masters = on_ranks(3, [&](Rank& rank) {
+    keel::Parameters<bfloat16> params;
+    auto const param = params.declare("w", count, {.group = "own"});
+    RecipeEngine engine{rank.backend,
+                        params,
+                        rank.comm,
+                        keel::Group{"own", Mirrored{}},
+                        keel::Sharding{.stage = 2},
+                        keel::LockedGlobalBatch{.samples = 3}};
+    engine.initialize([](keel::TensorInit const& init) { std::ranges::fill(init.values, 1); });
+    auto const pass = engine.begin(engine.micro_batches().at(0), 1);
+    rank.write(pass.grad(param), grads);
+    pass.finish(1.0);
+    engine.step();
+    return engine.master("w");
+  });
+  std::vector<double> expected(grads.rbegin(), grads.rend());
+  double const rate = 0.25 * std::sqrt(count) / distance(expected, std::vector<double>(count));
+  for (double& value : expected) value = 1 - rate * value;
+  for (std::vector<float> const& master : masters)
+    CHECK(distance(master, expected) < 1e-6 * std::sqrt(count));
 }
 
 TEST_CASE("each matrix has one owner, and owners' work differs by at most one matrix") {

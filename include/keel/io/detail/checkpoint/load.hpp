@@ -140,7 +140,7 @@ class CheckpointReader {
   }
 
   /// Whole tensors, so that the arrays of each are written in order, and no 8-bit block by two
-  /// threads. Small ones go together, as a task may have to open a file.
+  /// threads. Small ones go together, as a task may have to allocate a block.
   [[nodiscard]] std::vector<std::vector<Transfer const*>> make_tasks() const {
     constexpr std::int64_t task_bytes = 1 << 22;
     std::vector<std::vector<Transfer const*>> tensors(match_.sources.size());

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -141,9 +142,10 @@ inline void check_block(File const& file, CheckedEntry const& entry, std::int64_
 /// Reads a shard's data through one block of memory, and hands on nothing that it has not verified.
 class BlockReader {
  public:
-  explicit BlockReader(File file) : file_(std::move(file)) {}
+  explicit BlockReader(std::shared_ptr<File const> file) : file_(std::move(file)) {}
+  explicit BlockReader(File file) : file_(std::make_shared<File const>(std::move(file))) {}
 
-  [[nodiscard]] File const& file() const { return file_; }
+  [[nodiscard]] File const& file() const { return *file_; }
 
   /// Passes bytes [begin, end) of an entry to `take`, a block at a time.
   void read(CheckedEntry const& entry, std::int64_t begin, std::int64_t end,
@@ -162,13 +164,13 @@ class BlockReader {
     std::int64_t const position = entry.position + start;
     if (std::exchange(held_, -1) != position) {
       block_.resize(entry.size_of_block(start));
-      file_.read(position, block_);
-      check_block(file_, entry, start, block_);
+      file_->read(position, block_);
+      check_block(*file_, entry, start, block_);
     }
     held_ = position;
   }
 
-  File file_;
+  std::shared_ptr<File const> file_;
   std::vector<std::byte> block_;
   std::int64_t held_ = -1;
 };

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
+#include <memory>
 #include <optional>
 #include <span>
 #include <utility>
@@ -28,6 +30,8 @@ class StagedRanges {
   /// and `entry`.
   std::size_t add(SavedShard const& shard, CheckedEntry const& entry, std::int64_t begin,
                   std::int64_t end) {
+    if (held_.size() < most_held && !held_.contains(&shard))
+      held_[&shard] = std::make_shared<File const>(open_shard(checkpoint_, shard));
     ranges_.push_back({begin, end, pieces_.size()});
     std::int64_t const block = entry.block_bytes;
     std::int64_t const length = ceil_div(piece_bytes, block) * block;
@@ -92,7 +96,7 @@ class StagedRanges {
    private:
     BlockReader& blocks_of(SavedShard const& shard) {
       if (std::exchange(open_, &shard) != &shard || !blocks_)
-        return blocks_.emplace(open_shard(all_.checkpoint_, shard));
+        return blocks_.emplace(all_.open(shard));
       return *blocks_;
     }
 
@@ -104,6 +108,7 @@ class StagedRanges {
  private:
   // Readers mostly wait, and a disk is only busy with several long requests before it.
   static constexpr int most_readers = 8;
+  static constexpr std::size_t most_held = 64;  // A process may often open only 1,024 files.
   static constexpr std::int64_t piece_bytes = 1 << 21;
   static constexpr std::int64_t word = 8;
 
@@ -139,6 +144,12 @@ class StagedRanges {
     }
   }
 
+  [[nodiscard]] BlockReader open(SavedShard const& shard) const {
+    auto const held = held_.find(&shard);
+    return held != held_.end() ? BlockReader(held->second)
+                               : BlockReader(open_shard(checkpoint_, shard));
+  }
+
   [[nodiscard]] bool is_staged(Piece const& piece) const {
     return piece.place >= 0 && staging_.size() > 0;
   }
@@ -148,7 +159,7 @@ class StagedRanges {
   }
 
   void verify(SavedShard const& shard, std::span<Piece const> pieces) const {
-    BlockReader blocks(open_shard(checkpoint_, shard));
+    BlockReader blocks = open(shard);
     DirectFile const direct(blocks.file().path());
     for (Piece const& piece : pieces) {
       is_staged(piece) ? fetch(blocks.file(), direct, piece)
@@ -170,6 +181,8 @@ class StagedRanges {
   }
 
   Path checkpoint_;
+  /// An open file can still be read after another run has pruned it.
+  std::map<SavedShard const*, std::shared_ptr<File const>> held_;
   std::vector<Range> ranges_;
   std::vector<Piece> pieces_;
   std::int64_t total_ = 0;

@@ -22,6 +22,7 @@ class DirectFile {
   explicit DirectFile([[maybe_unused]] Path const& path) {
 #if defined(__linux__) && defined(O_DIRECT)
     number_ = ::open(path.c_str(), O_RDONLY | O_NONBLOCK | O_DIRECT | O_CLOEXEC);
+    may_write_ = ::access(path.c_str(), W_OK) == 0;
 #endif
   }
   DirectFile(DirectFile const&) = delete;
@@ -40,8 +41,8 @@ class DirectFile {
            ::pread(number_, to, static_cast<std::size_t>(aligned(bytes)), position) >= bytes;
   }
 
-  /// Whether the page cache holds that byte. Linux says so of any file that the caller may not
-  /// write. A file that cannot be read directly counts as not held.
+  /// Whether the page cache is known to hold that byte. Linux tells the truth only to a caller
+  /// that may write the file.
   [[nodiscard]] bool is_cached([[maybe_unused]] std::int64_t position) const {
     unsigned char resident = 0;
 #if defined(__linux__)
@@ -49,11 +50,12 @@ class DirectFile {
     Mapping const one(1, PROT_READ, MAP_SHARED, number_, position / page * page);
     if (one.size() > 0) ::mincore(one.data(), 1, &resident);
 #endif
-    return (resident & 1) != 0;
+    return may_write_ && (resident & 1) != 0;
   }
 
  private:
   int number_ = -1;
+  bool may_write_ = false;
 };
 
 }  // namespace keel::detail::disk
