@@ -131,6 +131,8 @@ TEST_CASE("start_decay is refused by a schedule that has none to start") {
   Single<half> const model({1});
   Full<half, keel::AdamW> opt{backend(), model.params, no_decay};
   check_refused([&] { opt.start_decay(); }, {"start_decay", "WarmupStableDecay"});
+  CHECK_FALSE(keel::AnySchedule(keel::WarmupStableDecay{}).can_start_decay());
+  CHECK(keel::AnySchedule(keel::WarmupStableDecay{.decay = 1}).can_start_decay());
 }
 
 #if defined(__CUDACC__)

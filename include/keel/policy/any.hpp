@@ -79,8 +79,10 @@ class AnySchedule {
   }
   /// The unit of its lengths.
   [[nodiscard]] KEEL_HD ScheduleUnit counts() const { return unit_; }
-  /// Whether it holds a `WarmupStableDecay`.
-  [[nodiscard]] bool can_start_decay() const { return kind_ == Kind::stable; }
+  /// Whether it holds a `WarmupStableDecay` that allows `start_decay`.
+  [[nodiscard]] bool can_start_decay() const {
+    return visit([](auto const& schedule) { return detail::can_start_decay(schedule); });
+  }
   /// That one's.
   [[nodiscard]] KEEL_HD WarmupStableDecay decaying_from(std::int64_t count) const {
     return stable_.decaying_from(count);

@@ -67,6 +67,8 @@ struct Lamb {
     if (bias_correction > BiasCorrection::none)
       detail::refuse("Lamb.bias_correction is the unknown ", static_cast<int>(bias_correction));
     detail::check_coefficient("Lamb.max_trust", max_trust);
+    detail::check_setting("Lamb.max_trust", max_trust, max_trust > 0,
+                          "above 0, or left out for no limit");
     detail::check_setting("Lamb.min_trust", min_trust, min_trust >= 0 && min_trust <= max_trust,
                           detail::concat("between 0 and max_trust, ", max_trust));
   }

@@ -231,8 +231,9 @@ struct WarmupStableDecay {
   Curve decay_curve = Curve::cosine;
 
   [[nodiscard]] std::string describe() const {
+    std::string const length = stable == open_ended ? "open_ended" : std::to_string(stable);
     return describe_settings("WarmupStableDecay", {{"warmup", warmup},
-                                                   {"stable", stable},
+                                                   {"stable", length},
                                                    {"decay", decay},
                                                    {"floor", floor},
                                                    {"warmup_curve", curve_name(warmup_curve)},

@@ -115,6 +115,7 @@ TEST_CASE("Lamb refuses bad settings by name") {
   check_refused([] { keel::Lamb{.min_trust = 2, .max_trust = 1}.validate(); },
                 {"Lamb.min_trust", "max_trust, 1", "is 2"});
   check_refused([] { keel::Lamb{.max_trust = -1}.validate(); }, {"Lamb.max_trust", "-1"});
+  check_refused([] { keel::Lamb{.max_trust = 0}.validate(); }, {"Lamb.max_trust", "no limit"});
   check_refused([] { keel::Lamb{.beta2 = 1}.validate(); }, {"Lamb.beta2"});
 }
 
