@@ -161,7 +161,7 @@ TEST_CASE("a misspelt key gets a suggestion") {
   check_unreadable(R"({"train_bacth_size": 8})", {"'train_bacth_size'", "'train_batch_size'?"});
   check_bad(R"("FP16": {"enabled": true})", {"did you mean 'fp16'"});
   check_bad(R"("zero_optimization": {"stgae": 2})", {"'zero_optimization.stage'"});
-  check_bad(optimizer_key("Adam", R"("learning_rate": 1)"), {"learning_rate", "reads lr, betas"});
+  check_bad(optimizer_key("Adam", R"("learning_rate": 1)"), {"learning_rate", "knows lr, betas"});
   // These would do nothing under the right name either, or may be another program's.
   check_mentions(
       one_text(with(R"("steps_per_prnt": 1, "stage": 2, "micro_batch_size": 1)").warnings),
