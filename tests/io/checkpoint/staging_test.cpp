@@ -103,10 +103,11 @@ TEST_CASE("threads load long tensors whole, on other ranks, from files that are 
     engine.step();
     checkpoints.save(engine);
   });
-  for (auto const& [ranks, bytes] : {std::pair{3, 1 << 30}, {1, 0}}) {
+  for (int const ranks : {3, 1}) {
+    keel::LoadOptions const options{.staging_bytes = ranks == 3 ? 1 << 30 : 0};
     evict(folder / "step-00000001-save-1/rank-00000-of-00002.safetensors");
-    CHECK((saved == state_after(ranks, [&, bytes = bytes](Rank& /*rank*/, Engine& engine) {
-             static_cast<void>(checkpoints.resume(engine, {.staging_bytes = bytes}));
+    CHECK((saved == state_after(ranks, [&](Rank& /*rank*/, Engine& engine) {
+             static_cast<void>(checkpoints.resume(engine, options));
            })));
   }
 }
