@@ -53,7 +53,7 @@ endif()
 list(REMOVE_ITEM programs ${with_torch})
 set(runner "${PROJECT_SOURCE_DIR}/tests/support/main.cpp")  # It must come before Catch2's header.
 list(REMOVE_ITEM tests ${programs} ${with_torch} ${runner})
-# For each string that CLI11 takes by value, one check searches the whole file: ten minutes in a long one.
+# For each string that CLI11 takes by value, one check searches the whole file, so that file is kept short.
 set(flags "${PROJECT_SOURCE_DIR}/examples/common/flags.cpp")
 list(REMOVE_ITEM programs ${flags})
 keel_lint_file(flags ${flags})
