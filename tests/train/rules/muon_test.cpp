@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <numbers>
+#include <numeric>
 
 #include "support/recipe.hpp"
 
@@ -30,7 +32,51 @@ std::vector<float> transpose(std::vector<float> const& x, std::size_t rows) {
 
 double norm(std::vector<float> const& x) { return distance(x, std::vector<float>(x.size())); }
 
+/// A matrix with these singular values, whose vectors are cosines of their own frequencies.
+std::vector<float> with_singular_values(std::vector<double> const& values, int rows, int columns) {
+  auto const wave = [](std::size_t frequency, int at, int length) {
+    double const angle = (static_cast<double>(frequency) + 0.5) * (at + 0.5) / length;
+    return std::sqrt(2.0 / length) * std::cos(std::numbers::pi * angle);
+  };
+  std::vector<float> x;
+  for (int i = 0; i < rows * columns; ++i) {
+    double sum = 0;
+    for (std::size_t k = 0; k < values.size(); ++k)
+      sum += values[k] * wave(k, i / columns, rows) * wave(k, i % columns, columns);
+    x.push_back(static_cast<float>(sum));
+  }
+  return x;
+}
+
 }  // namespace
+
+TEST_CASE("Muon maps each singular value by its polynomial, whatever the shape and the rank") {
+  constexpr int side = 24;
+  // From a flat spectrum to one that is of rank one in fp32.
+  for (double const fall : {0.99, 0.5, 1e-9}) {
+    std::vector<double> first(side);
+    for (int k = 0; double& value : first) value = std::pow(fall, k++);
+    double const length =
+        std::sqrt(std::inner_product(first.begin(), first.end(), first.begin(), 0.0));
+    for (auto const& [rows, columns] : {std::pair{side, 47}, {side, 48}, {97, side}}) {
+      std::vector<float> const gradient = with_singular_values(first, rows, columns);
+      std::vector<double> values = first;
+      for (double& value : values) value /= length;
+      keel::Muon rule = exact_muon;
+      for (rule.iterations = 0; rule.iterations <= 6; ++rule.iterations) {
+        CAPTURE(fall, rows, columns, rule.iterations);
+        std::vector<double> step = values;
+        for (double& value : step)
+          value *= -rule.lr * std::sqrt(std::max(1.0, 1.0 * rows / columns));
+        std::vector<float> const wanted = with_singular_values(step, rows, columns);
+        CHECK(distance(muon_steps(rule, {rows, columns}, {gradient}), wanted) <
+              3e-4 * norm(wanted));
+        auto const [a, b, c] = rule.polynomial;
+        for (double& s : values) s *= a + (b + c * s * s) * s * s;
+      }
+    }
+  }
+}
 
 TEST_CASE("Muon follows PyTorch", "[reference]") {
   for (Reference const& c : Reference::load("muon.json")["cases"].items()) {
@@ -152,7 +198,7 @@ TEST_CASE("Muon is inside the step: it shares the norm, the scale and the clip, 
 TEST_CASE("a matrix whose iteration overflows keeps its weights and momentum, and is named") {
   Shaped<bfloat16> model;
   for (char const* const group : {"sound", "m"}) {
-    model.add(random_values<bfloat16>(6000, 1), {60, 100}, {.group = group})
+    model.add(random_values<bfloat16>(6000, 1), {100, 60}, {.group = group})
         .grads.set(random_values<bfloat16>(6000, 2));
   }
   keel::Muon rule = exact_muon;

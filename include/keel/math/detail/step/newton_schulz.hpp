@@ -55,6 +55,37 @@ inline std::int64_t newton_schulz_floats(Matrix<float> const& matrix) {
          2 * padded_for_products(std::int64_t{matrix.side()} * matrix.side());
 }
 
+/// How many iterations share one product with X. A further one costs four products of the Gram
+/// matrix's size, which pays from twice as long as wide. Each also multiplies that matrix's
+/// rounding by about 12: fp32 has the digits for three, and bf16 has none to spare.
+template <Element T>
+int iterations_at_once(Matrix<T> const& x) {
+  return std::same_as<T, float> && greatest(x.rows, x.columns) / 2 >= x.side() ? 3 : 1;
+}
+
+/// The one factor that does to X what `iterations` do, which is returned in one of `squares`.
+/// Polynomials of A commute, so the next X, PX, has the Gram matrix PPA and need not be formed.
+/// Past one iteration `spare` must have room for two Gram matrices.
+template <Element T, Backend B>
+Matrix<T> factor_for(Products<B>& products, std::array<double, 3> const& terms, int iterations,
+                     Matrix<T> const& x, std::array<Matrix<T>, 2> const& squares, T* spare) {
+  auto [total, scratch] = squares;
+  Matrix<T> gram{spare, x.side(), x.side(), x.side()};
+  Matrix<T> other{spare + gram.count(), x.side(), x.side(), x.side()};
+  products.gram(gram, x);
+  products.quadratic(total, gram, terms);
+  for (int i = 1; i < iterations; ++i) {
+    products.gram(scratch, i == 1 ? total : other);
+    products.multiply(other, scratch, gram);
+    std::swap(gram, other);
+    products.quadratic(other, gram, terms);
+    // Rounded, they no longer quite commute: the earlier factors must stay next to X.
+    products.multiply(scratch, x.tall() ? total : other, x.tall() ? other : total);
+    std::swap(total, scratch);
+  }
+  return total;
+}
+
 /// Brings a matrix's singular values near 1, in place, with products of type `T`.
 template <Element T, Backend B>
 void newton_schulz(Products<B>& products, NewtonSchulz const& settings, Matrix<float> const& matrix,
@@ -66,14 +97,14 @@ void newton_schulz(Products<B>& products, NewtonSchulz const& settings, Matrix<f
   };
   Matrix<T> x = take(matrix.rows, matrix.columns);
   Matrix<T> next = take(matrix.rows, matrix.columns);
-  Matrix<T> const gram = take(matrix.side(), matrix.side());
-  Matrix<T> const factor = take(matrix.side(), matrix.side());
+  std::array const squares{take(x.side(), x.side()), take(x.side(), x.side())};
   products.normalise(x, matrix, settings.eps);
-  for (int i = 0; i < settings.iterations; ++i) {
-    products.gram(gram, x);
-    products.quadratic(factor, gram, settings.terms);
-    products.multiply(next, factor, x);
+  for (int left = settings.iterations; left > 0;) {
+    // The short group goes first, since later iterations magnify its error.
+    int const group = (left - 1) % iterations_at_once(x) + 1;
+    products.multiply(next, factor_for(products, settings.terms, group, x, squares, next.data), x);
     std::swap(x, next);
+    left -= group;
   }
   products.scale(matrix, x, settings.gain);
 }
