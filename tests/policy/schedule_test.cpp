@@ -110,7 +110,9 @@ TEST_CASE("a decay that is started early falls from where the rate is") {
       CHECK(schedule.decaying_from(start).rate_factor(update++) == rate);
   }
   CHECK(schedule.decaying_from(2).total() == 4);
-  CHECK(keel::WarmupStableDecay{.warmup = 4, .decay = 2}.total() == 0);
+  keel::WarmupStableDecay const open{.warmup = 4, .decay = 2};
+  CHECK(open.total() == 0);
+  CHECK(open.describe().find("open_ended") != std::string::npos);
 }
 
 TEST_CASE("a counted schedule has one unit, and its own checks") {

@@ -2,9 +2,20 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include <keel/math/tensor_rule.hpp>
 #include <keel/policy/rules.hpp>
+
+namespace keel::detail {
+
+/// Under a limit of 0 no weight would move.
+inline void check_max_trust(std::string_view name, double value) {
+  check_setting(name, value, value > 0 && value <= max_coefficient,
+                "above 0 and at most 2^126, which is no limit");
+}
+
+}  // namespace keel::detail
 
 namespace keel {
 
@@ -66,9 +77,7 @@ struct Lamb {
     detail::check_adam(name(), *this);
     if (bias_correction > BiasCorrection::none)
       detail::refuse("Lamb.bias_correction is the unknown ", static_cast<int>(bias_correction));
-    detail::check_coefficient("Lamb.max_trust", max_trust);
-    detail::check_setting("Lamb.max_trust", max_trust, max_trust > 0,
-                          "above 0, or left out for no limit");
+    detail::check_max_trust("Lamb.max_trust", max_trust);
     detail::check_setting("Lamb.min_trust", min_trust, min_trust >= 0 && min_trust <= max_trust,
                           detail::concat("between 0 and max_trust, ", max_trust));
   }

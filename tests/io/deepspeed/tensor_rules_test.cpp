@@ -105,6 +105,7 @@ TEST_CASE("LAMB's and Muon's keys are checked, and are no other optimizer's") {
     check_refused([&] { return with_any(optimizer_key(type, params)); }, {part});
   };
   bad("Lamb", R"("max_coeff": 0.001)", "min_coeff must be at most max_coeff, 0.001");
+  bad("Lamb", R"("max_coeff": 0, "min_coeff": 0)", "optimizer.params.max_coeff must be above 0");
   bad("Lamb", R"("max_coef": 1)", "'optimizer.params.max_coeff'?");
   bad("Lamb", R"("amsgrad": true)", "amsgrad");
   bad("Lamb", R"("muon_lr": 1)", "needs optimizer.type Muon");

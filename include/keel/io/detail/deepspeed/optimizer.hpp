@@ -120,7 +120,7 @@ class Optimization {
     bool const corrects = source_.flag("optimizer.params.bias_correction", true);
     lamb.bias_correction = corrects ? BiasCorrection::rate : BiasCorrection::none;
     lamb.min_trust = source_.real("optimizer.params.min_coeff", 0.01, check_coefficient);
-    lamb.max_trust = source_.real("optimizer.params.max_coeff", 10, check_coefficient);
+    lamb.max_trust = source_.real("optimizer.params.max_coeff", 10, check_max_trust);
     check_setting("optimizer.params.min_coeff", lamb.min_trust, lamb.min_trust <= lamb.max_trust,
                   concat("at most max_coeff, ", lamb.max_trust));
     return lamb;
