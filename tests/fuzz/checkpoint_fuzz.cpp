@@ -55,8 +55,9 @@ void fuzz_safetensors(std::string_view input) {
   // Then as a shard, whose manifest vouches for whatever head it has.
   auto const head = bytes_of(input.substr(0, static_cast<std::size_t>(head_bytes)));
   SavedShard const shard{"", std::ssize(input), head_bytes, to_hex(hash_of(head))};
-  BlockReader reader(File::open(path));
-  for (CheckedEntry const& entry : read_shard_head(File::open(path), shard, 1 << 18)) {
+  File const shard_file = File::open(path);
+  BlockReader reader(shard_file);
+  for (CheckedEntry const& entry : read_shard_head(shard_file, shard, 1 << 18)) {
     std::int64_t seen = 0;
     reader.read(entry, 1, entry.bytes, [&](auto bytes) { seen += std::ssize(bytes); });
     require(seen == entry.bytes - 1);

@@ -11,10 +11,10 @@ namespace {
 
 namespace disk = keel::detail::disk;
 
-void evict(Path const& path) {
+void evict(Path const& path, off_t from = 0) {
   auto const file = disk::File::open(path);
   file.sync();
-  posix_fadvise(file.descriptor(), 0, 0, POSIX_FADV_DONTNEED);
+  posix_fadvise(file.descriptor(), from, 0, POSIX_FADV_DONTNEED);
 }
 
 std::int64_t blocks_from_disk(std::function<void()> const& work) {
@@ -106,6 +106,8 @@ TEST_CASE("threads load long tensors whole, on other ranks, from files that are 
   for (int const ranks : {3, 1}) {
     keel::LoadOptions const options{.staging_bytes = ranks == 3 ? 1 << 30 : 0};
     evict(folder / "step-00000001-save-1/rank-00000-of-00002.safetensors");
+    // Within the second file some pieces are staged and some are not.
+    evict(folder / "step-00000001-save-1/rank-00001-of-00002.safetensors", 1 << 21);
     CHECK((saved == state_after(ranks, [&](Rank& /*rank*/, Engine& engine) {
              static_cast<void>(checkpoints.resume(engine, options));
            })));

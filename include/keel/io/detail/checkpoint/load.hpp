@@ -92,9 +92,9 @@ class CheckpointReader {
 
   void search(SavedShard const& shard, std::int64_t block_bytes, bool has_blob) {
     Visit visit{&shard, {}};
-    for (CheckedEntry const& entry :
-         read_shard_head(open_shard(path_, shard), shard, block_bytes)) {
-      if (has_blob && entry.name == blob_key) read_blob(shard, entry);
+    File const file = open_shard(path_, shard);
+    for (CheckedEntry const& entry : read_shard_head(file, shard, block_bytes)) {
+      if (has_blob && entry.name == blob_key) read_blob(file, entry);
       auto const key = ArrayKey::from(entry.name);
       auto const found = key ? wanted_.find(key->tensor) : wanted_.end();
       if (!key || found == wanted_.end()) continue;
@@ -112,8 +112,8 @@ class CheckpointReader {
     if (!visit.transfers.empty()) visits_.push_back(std::move(visit));
   }
 
-  void read_blob(SavedShard const& shard, CheckedEntry const& entry) {
-    BlockReader(open_shard(path_, shard)).read(entry, 0, entry.bytes, [&](auto bytes) {
+  void read_blob(File const& file, CheckedEntry const& entry) {
+    BlockReader(file).read(entry, 0, entry.bytes, [&](auto bytes) {
       blob.append(reinterpret_cast<char const*>(bytes.data()), bytes.size());
     });
   }

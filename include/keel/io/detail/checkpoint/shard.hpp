@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
-#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -140,12 +139,10 @@ inline void check_block(File const& file, CheckedEntry const& entry, std::int64_
 }
 
 /// Reads a shard's data through one block of memory, and hands on nothing that it has not verified.
+/// It borrows the file.
 class BlockReader {
  public:
-  explicit BlockReader(std::shared_ptr<File const> file) : file_(std::move(file)) {}
-  explicit BlockReader(File file) : file_(std::make_shared<File const>(std::move(file))) {}
-
-  [[nodiscard]] File const& file() const { return *file_; }
+  explicit BlockReader(File const& file) : file_(&file) {}
 
   /// Passes bytes [begin, end) of an entry to `take`, a block at a time.
   void read(CheckedEntry const& entry, std::int64_t begin, std::int64_t end,
@@ -170,7 +167,7 @@ class BlockReader {
     held_ = position;
   }
 
-  std::shared_ptr<File const> file_;
+  File const* file_;
   std::vector<std::byte> block_;
   std::int64_t held_ = -1;
 };

@@ -30,8 +30,7 @@ class StagedRanges {
   /// and `entry`.
   std::size_t add(SavedShard const& shard, CheckedEntry const& entry, std::int64_t begin,
                   std::int64_t end) {
-    if (held_.size() < most_held && !held_.contains(&shard))
-      held_[&shard] = std::make_shared<File const>(open_shard(checkpoint_, shard));
+    if (held_.size() < most_held && !held_.contains(&shard)) held_.emplace(&shard, open(shard));
     ranges_.push_back({begin, end, pieces_.size()});
     std::int64_t const block = entry.block_bytes;
     std::int64_t const length = ceil_div(piece_bytes, block) * block;
@@ -95,13 +94,14 @@ class StagedRanges {
 
    private:
     BlockReader& blocks_of(SavedShard const& shard) {
-      if (std::exchange(open_, &shard) != &shard || !blocks_)
-        return blocks_.emplace(all_.open(shard));
-      return *blocks_;
+      if (std::exchange(open_, &shard) == &shard && blocks_) return *blocks_;
+      file_ = all_.open(shard);
+      return blocks_.emplace(*file_);
     }
 
     StagedRanges const& all_;
     SavedShard const* open_ = nullptr;
+    std::shared_ptr<File const> file_;
     std::optional<BlockReader> blocks_;
   };
 
@@ -144,10 +144,10 @@ class StagedRanges {
     }
   }
 
-  [[nodiscard]] BlockReader open(SavedShard const& shard) const {
+  [[nodiscard]] std::shared_ptr<File const> open(SavedShard const& shard) const {
     auto const held = held_.find(&shard);
-    return held != held_.end() ? BlockReader(held->second)
-                               : BlockReader(open_shard(checkpoint_, shard));
+    if (held != held_.end()) return held->second;
+    return std::make_shared<File const>(open_shard(checkpoint_, shard));
   }
 
   [[nodiscard]] bool is_staged(Piece const& piece) const {
@@ -159,10 +159,11 @@ class StagedRanges {
   }
 
   void verify(SavedShard const& shard, std::span<Piece const> pieces) const {
-    BlockReader blocks = open(shard);
-    DirectFile const direct(blocks.file().path());
+    std::shared_ptr<File const> const file = open(shard);
+    BlockReader blocks(*file);
+    DirectFile const direct(file->path());
     for (Piece const& piece : pieces) {
-      is_staged(piece) ? fetch(blocks.file(), direct, piece)
+      is_staged(piece) ? fetch(*file, direct, piece)
                        : blocks.read(*piece.entry, piece.begin, piece.end, [](auto /*bytes*/) {});
     }
   }

@@ -53,7 +53,7 @@ void read_precise(M const& memory, TensorSlice const& slice, std::span<float> va
 
 /// Narrows whole rows, which the compiler vectorises, up to the first with a value that bf16 cannot
 /// hold. Returns how many values that was.
-inline std::size_t narrow_rows(std::span<float const> values, bfloat16* to) {
+inline std::size_t narrow_rows(std::span<float const> values, std::uint16_t* to) {
   constexpr std::size_t row = 256;
   std::size_t done = 0;
   for (; values.size() - done >= row; done += row) {
@@ -61,7 +61,7 @@ inline std::size_t narrow_rows(std::span<float const> values, bfloat16* to) {
     for (std::size_t i = 0; i < row; ++i) {
       auto const bits = std::bit_cast<std::uint32_t>(values[done + i]);
       borrows |= largest_bits(DType::bf16) - (bits & magnitude_mask);
-      to[done + i].bits = static_cast<std::uint16_t>(round_shift(bits, 16));
+      to[done + i] = static_cast<std::uint16_t>(round_shift(bits, 16));
     }
     if (borrows > magnitude_mask) break;
   }
@@ -70,11 +70,12 @@ inline std::size_t narrow_rows(std::span<float const> values, bfloat16* to) {
 
 template <Element T, Memory M>
 void write_narrowed(M const& memory, TypedArray array, std::span<float const> values) {
-  std::vector<T> stored(values.size());
+  // g++ zeroes a vector of T one element at a time, which takes longer than narrowing.
+  std::vector<std::uint16_t> stored(values.size());
   std::size_t done = 0;
   if constexpr (std::same_as<T, bfloat16>) done = narrow_rows(values, stored.data());
   std::ranges::transform(values.subspan(done), stored.data() + done,
-                         [](float value) { return T(saturated(value, dtype_of<T>)); });
+                         [](float value) { return T(saturated(value, dtype_of<T>)).bits; });
   memory.upload(array.data, stored.data(), stored.size() * sizeof(T));
 }
 
