@@ -36,7 +36,12 @@ def pytorch_step(weights: list[Any], matrices: int, fp32: bool) -> Work:
     adamw = torch.optim.AdamW(weights[matrices:], fused=True)
 
     def step() -> None:
-        with patch("torch.optim._muon.torch", InFp32() if fp32 else torch):
+        # PyTorch 2.16 names the type, and 2.13 calls the tensor's method.
+        narrow = torch.Tensor.clone if fp32 else torch.Tensor.bfloat16
+        with (
+            patch("torch.optim._muon.torch", InFp32() if fp32 else torch),
+            patch("torch.Tensor.bfloat16", narrow),
+        ):
             muon.step()
         adamw.step()
 
