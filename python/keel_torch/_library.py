@@ -85,6 +85,9 @@ def library_on(memory: Memory, group: Group) -> _core.Library:
     def scale(to: Matrix, source: Matrix, factor: float) -> None:
         matrix(to).copy_(matrix(source)).mul_(factor)
 
+    def add(to: Matrix, amount: float) -> None:
+        matrix(to).add_(amount)
+
     def all_reduce(address: int, count: int) -> None:
         group.all_reduce(memory.view(address, count))
 
@@ -96,4 +99,4 @@ def library_on(memory: Memory, group: Group) -> _core.Library:
         group.broadcast(memory.view(address, count), root)
 
     bf16 = has_bf16(memory.device)
-    return _core.Library(bf16, product, normalise, scale, all_reduce, all_to_all, broadcast)
+    return _core.Library(bf16, product, normalise, scale, add, all_reduce, all_to_all, broadcast)

@@ -27,6 +27,8 @@ struct Library {
   std::function<void(View, View, double)> normalise;
   /// (to, from, factor).
   std::function<void(View, View, double)> scale;
+  /// (to, amount): adds it to every element.
+  std::function<void(View, double)> add;
 
   // `detail::PeerExchange`'s, on the addresses of floats.
   std::function<void(std::uintptr_t, std::int64_t)> all_reduce;
@@ -56,11 +58,14 @@ class keel::detail::Products<keel::python::Borrowed> {
     library_.product(view(a), view(a), view(x, x.tall()), view(x, !x.tall()), 0, 1);
   }
 
-  /// Leaves the identity's term to the next `multiply`, which saves a pass and a rounding.
+  /// In bf16 it leaves the identity's term to the next `multiply`, which saves a rounding.
   template <Element T>
   void quadratic(Matrix<T> const& p, Matrix<T> const& a, std::array<double, 3> const& terms) {
     library_.product(view(p), view(a), view(a), view(a), terms[1], terms[2]);
-    identity_ = terms[0];
+    if constexpr (std::same_as<T, float>)
+      library_.add(view(Matrix<T>{p.data, p.rows, 1, p.stride + 1}), terms[0]);
+    else
+      identity_ = terms[0];
   }
 
   template <Element T>

@@ -213,9 +213,10 @@ void bind_tensor_pass(nb::module_& module) {
   using L = Library;
   nb::class_<L>(module, "Library")
       .def(nb::init<bool, decltype(L::product), decltype(L::normalise), decltype(L::scale),
-                    decltype(L::all_reduce), decltype(L::all_to_all), decltype(L::broadcast)>(),
-           "has_bf16"_a, "product"_a, "normalise"_a, "scale"_a, "all_reduce"_a, "all_to_all"_a,
-           "broadcast"_a);
+                    decltype(L::add), decltype(L::all_reduce), decltype(L::all_to_all),
+                    decltype(L::broadcast)>(),
+           "has_bf16"_a, "product"_a, "normalise"_a, "scale"_a, "add"_a, "all_reduce"_a,
+           "all_to_all"_a, "broadcast"_a);
 }
 
 void bind_step(nb::module_& module) {

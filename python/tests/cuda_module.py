@@ -83,7 +83,7 @@ class HostLibrary:
         self.memory, self.rank, self.board = memory, rank, board
 
     def native(self):
-        calls = self.product, self.normalise, self.scale, self.all_reduce, self.all_to_all
+        calls = self.product, self.normalise, self.scale, self.add, self.all_reduce, self.all_to_all
         return _core.Library(True, *calls, self.broadcast)
 
     def get(self, matrix):
@@ -108,6 +108,9 @@ class HostLibrary:
 
     def scale(self, to, source, factor):
         self.put(to, self.value(source) * factor)
+
+    def add(self, to, amount):
+        self.put(to, self.value(to) + amount)
 
     def all_reduce(self, address, count):
         self.memory.write(address, sum(self.shared(address, count)))

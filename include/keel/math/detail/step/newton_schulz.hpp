@@ -32,6 +32,8 @@ struct Matrix {
 ///   quadratic(p, a, terms)              p = terms[0] I + terms[1] A + terms[2] AA
 ///   multiply(y, p, x)
 ///   scale(to, x, factor)                to = factor * x
+///
+/// In bf16, and only there, the result of a `quadratic` serves nothing but the next `multiply`.
 template <Backend B>
 class Products {
   static_assert(sizeof(B) == 0,
