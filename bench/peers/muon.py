@@ -48,7 +48,7 @@ def pytorch_step(weights: list[Any], matrices: int, fp32: bool) -> Work:
     return step
 
 
-def compare(path: str, threads: int, layers: int, rounds: int) -> None:
+def compare(path: str, threads: int, layers: int, rounds: int, bf16: bool) -> None:
     torch.set_num_threads(threads)
     os.environ["OPENBLAS_NUM_THREADS"] = str(threads)
     library = Library(path)
@@ -60,15 +60,16 @@ def compare(path: str, threads: int, layers: int, rounds: int) -> None:
         tensor.grad = torch.randn_like(tensor)
     matrices = len(MATRICES) * layers
 
-    ours, in_fp32, in_bf16 = (copy_of(first) for _ in range(3))
+    ours, in_fp32 = copy_of(first), copy_of(first)
     rows = [[t.data_ptr(), t.grad.data_ptr(), *t.shape, i < matrices] for i, t in enumerate(ours)]
     table = torch.tensor(rows)
     handle = library.call("open_muon", threads, table, len(rows), returns=ctypes.c_void_p)
     rivals = {
         "keel": library.bind("step_muon", handle),
         "PyTorch in fp32": pytorch_step(in_fp32, matrices, fp32=True),
-        "PyTorch in bf16": pytorch_step(in_bf16, matrices, fp32=False),
     }
+    if bf16:
+        rivals["PyTorch in bf16"] = pytorch_step(copy_of(first), matrices, fp32=False)
     times = race(rivals, rounds)
     library.call("close_muon", handle)
     for start, own, theirs in zip(first, ours, in_fp32, strict=True):
@@ -80,10 +81,13 @@ def compare(path: str, threads: int, layers: int, rounds: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("library")
+    parser.add_argument("path", metavar="library")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--no-bf16", dest="bf16", action="store_false", help="where it is emulated, and very slow"
+    )
     arguments = parser.parse_args()
     keep_freed_memory()
-    compare(arguments.library, arguments.threads, arguments.layers, arguments.rounds)
+    compare(**vars(arguments))
