@@ -143,6 +143,7 @@ inline void check_block(File const& file, CheckedEntry const& entry, std::int64_
 class BlockReader {
  public:
   explicit BlockReader(File const& file) : file_(&file) {}
+  explicit BlockReader(File&&) = delete;
 
   /// Passes bytes [begin, end) of an entry to `take`, a block at a time.
   void read(CheckedEntry const& entry, std::int64_t begin, std::int64_t end,
